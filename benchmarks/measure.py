@@ -1,0 +1,70 @@
+"""Timing and result files, shared by the benchmarks."""
+
+import datetime
+import importlib.metadata
+import json
+import os
+import platform
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from unspool.devices import gpu_count
+
+RESULTS = Path(os.environ.get("UNSPOOL_BENCH_RESULTS", Path(__file__).parent / "results"))
+LIBRARIES = (
+    "numpy",
+    "numba",
+    "onnxruntime",
+    "cupy",
+    "tensorrt",
+    "nvidia-dali",
+    "torch",
+    "compressai",
+    "av",
+    "pynvvideo",
+)
+
+
+def spread(values: Sequence[float]) -> dict[str, float]:
+    low, median, high = (float(f"{value:.4g}") for value in np.percentile(values, [25, 50, 75]))
+    return {"median": median, "q1": low, "q3": high, "runs": len(values)}
+
+
+def seconds(work: Callable[[], object], *, runs: int, warmup: int = 1) -> list[float]:
+    """Wall-clock time of each call. `work` must wait for the GPU itself."""
+    times = []
+    for _ in range(warmup + runs):
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return times[warmup:]
+
+
+def machine() -> dict[str, Any]:
+    gpu = None
+    if gpu_count():
+        import pynvml
+
+        pynvml.nvmlInit()
+        gpu = pynvml.nvmlDeviceGetName(pynvml.nvmlDeviceGetHandleByIndex(0))
+    cpu = next(line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("model name"))
+    installed = {
+        package.name.lower().replace("_", "-"): package.version for package in importlib.metadata.distributions()
+    }
+    return {
+        "gpu": gpu,
+        "cpu": cpu.partition(":")[2].strip(),
+        "cores": len(os.sched_getaffinity(0)),
+        "python": platform.python_version(),
+        "versions": {name: version for name, version in sorted(installed.items()) if name.startswith(LIBRARIES)},
+    }
+
+
+def save(name: str, results: dict[str, Any]) -> None:
+    RESULTS.mkdir(parents=True, exist_ok=True)
+    record = {"date": datetime.date.today().isoformat(), "machine": machine(), "results": results}
+    (RESULTS / f"{name}.json").write_text(json.dumps(record, indent=1) + "\n")

@@ -1,0 +1,1 @@
+"""The PyTorch side of Unspool: networks, training, export and evaluation."""
