@@ -1,0 +1,209 @@
+"""Cutting an image into bands, and decoding one band on the host.
+
+A band is a run of segments down one column of one plane. Laid end to end they form a C-ordered rectangle, so
+strips and tiles need no separate handling and are decoded straight into the buffer that is uploaded.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import imagecodecs
+import numpy as np
+import tifffile
+from tifffile import COMPRESSION, PHOTOMETRIC
+
+from unspool.sources import Region
+from unspool.tiff.layout import JPEG_COMPRESSIONS, Layout, Plane, damage_reported
+
+BAND_BYTES = 6 * 2**20
+SPARE_BYTES = 16  # after a band, so that a segment that decodes to too many bytes shows itself
+
+# Plain byte streams: none, LZW, Deflate (two codes), PackBits, LZMA and Zstandard (two codes).
+BYTE_COMPRESSIONS = {1, 5, 8, 32946, 32773, 34925, 34926, 50000}
+
+
+@dataclass(frozen=True)
+class Band:
+    layout: Layout
+    plane: Plane
+    column: int  # of segments
+    top: int  # the first row of the image that the band holds
+    rows: int
+
+    @property
+    def left(self) -> int:
+        return self.column * self.plane.segment_width
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.rows, self.plane.segment_width, self.plane.samples
+
+    @property
+    def row_bytes(self) -> int:
+        return self.plane.segment_width * self.plane.samples * self.layout.stored_dtype.itemsize
+
+    @property
+    def buffer_bytes(self) -> int:
+        """A compressed segment at the image's foot may hold rows of padding too."""
+        rows = self.rows if _is_sliceable(self.plane) else len(self.segments) * self.plane.segment_height
+        return rows * self.row_bytes + SPARE_BYTES
+
+    @property
+    def segments(self) -> range:
+        height = self.plane.segment_height
+        return range(self.top // height, -(-(self.top + self.rows) // height))
+
+    @property
+    def offsets(self) -> np.ndarray:
+        return self.plane.offsets[self.segments.start : self.segments.stop, self.column]
+
+    @property
+    def counts(self) -> np.ndarray:
+        return self.plane.counts[self.segments.start : self.segments.stop, self.column]
+
+    @property
+    def swapped(self) -> bool:
+        """Whether `fill` leaves the samples in the other byte order."""
+        directory = self.plane.directory
+        return holds_plain_bytes(self.plane) and directory.dtype.itemsize > 1 and directory.parent.byteorder == ">"
+
+    @property
+    def differenced(self) -> bool:
+        """Whether `fill` leaves each sample as its difference from the pixel to its left."""
+        return holds_plain_bytes(self.plane) and self.plane.directory.predictor == 2
+
+
+def holds_plain_bytes(plane: Plane) -> bool:
+    """Whether decompressing gives the samples themselves, but for byte order and horizontal differencing."""
+    directory = plane.directory
+    return (
+        directory.compression in BYTE_COMPRESSIONS
+        and directory.dtype.kind in "uif"
+        and directory.bitspersample == directory.dtype.itemsize * 8
+        and directory.fillorder == 1
+        and (directory.predictor == 1 or (directory.predictor == 2 and directory.bitspersample <= 32))
+        and not _is_subsampled(plane)
+    )
+
+
+def _is_sliceable(plane: Plane) -> bool:
+    return plane.directory.compression == COMPRESSION.NONE and holds_plain_bytes(plane)
+
+
+def _is_subsampled(plane: Plane) -> bool:
+    directory = plane.directory
+    return (
+        directory.photometric == PHOTOMETRIC.YCBCR
+        and directory.compression in BYTE_COMPRESSIONS
+        and directory.samplesperpixel == 3
+        and tuple(directory.subsampling or (2, 2)) != (1, 1)
+    )
+
+
+def cut_bands(layout: Layout, window: Region) -> Iterator[Band]:
+    """The bands that cover a window of the stored image, and no segment outside it."""
+    top, left, height, width = window
+    for plane in layout.planes:
+        unit = 1 if _is_sliceable(plane) else plane.segment_height
+        first, stop = top // unit * unit, min(-(-(top + height) // unit) * unit, layout.height)
+        row_bytes = plane.segment_width * plane.samples * layout.stored_dtype.itemsize
+        step = max(1, BAND_BYTES // (unit * row_bytes)) * unit
+        for row in range(first, stop, step):
+            for column in range(left // plane.segment_width, -(-(left + width) // plane.segment_width)):
+                yield Band(layout, plane, column, row, min(step, stop - row))
+
+
+def fill(band: Band, buffer: np.ndarray) -> None:
+    """Write every byte of the band's rows to the start of `buffer`, or raise. Buffers are reused, never cleared."""
+    plane = band.plane
+    starts = np.array(band.segments) * plane.segment_height
+    firsts = np.maximum(starts, band.top)
+    sizes = (np.minimum(starts + plane.segment_height, band.top + band.rows) - firsts) * band.row_bytes
+    offsets, counts = band.offsets, band.counts
+    if _is_sliceable(plane):
+        offsets, counts = offsets + (firsts - starts) * band.row_bytes, sizes * (counts > 0)
+        if counts.all():
+            band.layout.storage.gather(offsets, counts, buffer)
+            return
+    decode = _decompress if holds_plain_bytes(plane) else _decode_with_tifffile
+    position = 0
+    segments = band.layout.storage.ranges(offsets, counts)
+    for data, row, size in zip(segments, band.segments, sizes.tolist(), strict=True):
+        index = plane.first_segment + row * plane.offsets.shape[1] + band.column
+        with damage_reported(band.layout.name, f"{plane.segment_kind} {index}"):
+            if data.size:
+                decode(band, index, data, buffer[position:], size)
+            else:
+                _fill_sparse(band, buffer[position : position + size])
+        position += size
+
+
+def decode_band(band: Band, buffer: np.ndarray) -> np.ndarray:
+    """The band's stored samples, [rows, columns, samples], as a view of `buffer`."""
+    fill(band, buffer)
+    dtype = band.layout.stored_dtype
+    samples = buffer[: band.rows * band.row_bytes].view(dtype).reshape(band.shape)
+    if band.swapped:
+        samples.byteswap(inplace=True)
+    if band.differenced:
+        words = samples.view(f"u{dtype.itemsize}")
+        imagecodecs.delta_decode(words, axis=1, out=words)
+    return samples
+
+
+def _fill_sparse(band: Band, target: np.ndarray) -> None:
+    dtype = band.layout.stored_dtype
+    samples = target.view(dtype.newbyteorder() if band.swapped else dtype).reshape(-1, *band.shape[1:])
+    samples[...] = band.plane.directory.nodata
+    if band.differenced:
+        samples[:, 1:] = 0
+
+
+def _decompress(band: Band, index: int, data: np.ndarray, target: np.ndarray, size: int) -> None:
+    compression = band.plane.directory.compression
+    if compression == COMPRESSION.NONE:
+        target[:size] = data
+        return
+    whole = band.plane.segment_height * band.row_bytes
+    written = len(tifffile.TIFF.DECOMPRESSORS[compression](data, out=target[: whole + SPARE_BYTES]))
+    _check_length(written, size, whole, band.row_bytes)
+
+
+def _check_length(written: int, size: int, whole: int, row_bytes: int) -> None:
+    # LZW and PackBits have no checksum, so a wrong length is often the only sign of damage.
+    if not size <= written <= whole or written % row_bytes:
+        raise ValueError(f"it holds {'fewer' if written < size else 'more'} than the {size:,} bytes expected")
+
+
+def _decode_with_tifffile(band: Band, index: int, data: np.ndarray, target: np.ndarray, size: int) -> None:
+    directory = band.plane.directory
+    samples = target[:size].view(band.layout.stored_dtype).reshape(-1, *band.shape[1:])
+    if _is_subsampled(band.plane):
+        samples[...] = _upsample_chroma(band, data, len(samples))
+        return
+    encoded = data.tobytes()
+    # libjpeg paints what is missing gray, and only warns.
+    if directory.compression in JPEG_COMPRESSIONS - {6} and not directory.jpegheader and b"\xff\xd9" not in encoded:
+        raise ValueError("its JPEG data has no end")
+    decoded = directory.decode(encoded, index, jpegtables=directory.jpegtables, jpegheader=directory.jpegheader)[0][0]
+    if decoded.dtype.itemsize > samples.dtype.itemsize:
+        raise ValueError(f"it holds {decoded.dtype} samples, and the header says {samples.dtype}")
+    columns = min(band.plane.segment_width, band.layout.width - band.left)
+    samples[:, :columns] = decoded[: len(samples), :columns].reshape(len(samples), columns, -1)
+
+
+def _upsample_chroma(band: Band, data: np.ndarray, rows: int) -> np.ndarray:
+    """Unpack YCbCr stored as blocks of luma with one Cb and Cr each, which tifffile does not read."""
+    directory, width = band.plane.directory, band.plane.segment_width
+    if (directory.bitspersample, directory.planarconfig, directory.predictor, directory.fillorder) != (8, 1, 1, 1):
+        raise ValueError("subsampled YCbCr is read only as interleaved 8-bit samples with no predictor")
+    wide, high = directory.subsampling or (2, 2)
+    down, across, block_bytes = -(-rows // high), -(-width // wide), wide * high + 2
+    if directory.compression != COMPRESSION.NONE:
+        whole = -(-band.plane.segment_height // high) * across * block_bytes
+        decompress = tifffile.TIFF.DECOMPRESSORS[directory.compression]
+        data = np.frombuffer(decompress(data, out=whole + SPARE_BYTES), np.uint8)
+        _check_length(data.size, down * across * block_bytes, whole, across * block_bytes)
+    blocks = data[: down * across * block_bytes].reshape(down, across, block_bytes)
+    luma = blocks[..., :-2].reshape(down, across, high, wide).swapaxes(1, 2).reshape(down * high, across * wide)
+    return np.dstack([luma, blocks[..., -2:].repeat(high, 0).repeat(wide, 1)])[:rows, :width]

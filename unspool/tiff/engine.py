@@ -1,0 +1,138 @@
+"""Decoding bands in parallel into their places in the result, within a fixed amount of working memory."""
+
+import os
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+
+from unspool.devices import Array
+from unspool.errors import InputError
+from unspool.limits import check_limit, limit
+from unspool.sources import Region
+from unspool.tiff.bands import Band, cut_bands, decode_band
+from unspool.tiff.layout import Layout
+from unspool.tiff.values import coloured, needs_colouring
+
+WORKING_BYTES = 256 * 2**20
+MAX_WORKERS = 16
+BYTES_WORTH_A_THREAD = 2**19
+CACHED_SAMPLES = 2**18  # converted at a time, so that the steps' temporaries stay in the CPU's cache
+SAMPLES_PER_PIXEL_ALLOWED = 8
+
+
+@dataclass(frozen=True)
+class Task:
+    """One band, and the part of the result that it fills."""
+
+    band: Band
+    crop: tuple[slice, slice]  # of the band's rows and columns
+    target: Array  # C,H,W view of the result
+    terms: Array | None  # values.coefficients for these channels; None copies the stored samples
+
+    @property
+    def needs_colouring(self) -> bool:
+        return self.terms is not None and needs_colouring(self.band.layout)
+
+
+def check_size(layout: Layout, height: int, width: int) -> None:
+    """Apply the limits to what will be decoded: the region, and any one compressed segment."""
+    sizes = [(layout.name, height * width, layout.stored_bands)]
+    for plane in layout.planes:
+        rows = 1 if plane.directory.compression == 1 and plane.counts.all() else plane.segment_height
+        sizes.append((f"One {plane.segment_kind} of {layout.name}", rows * plane.segment_width, plane.samples))
+    for name, pixels, bands in sizes:
+        check_limit("pixels", pixels, name)
+        if pixels * bands > SAMPLES_PER_PIXEL_ALLOWED * limit("pixels"):
+            raise InputError(
+                f"{name} has {pixels * bands:,} samples, over the limit of {SAMPLES_PER_PIXEL_ALLOWED} times "
+                f"{limit('pixels'):,}. Ask for a region, or raise UNSPOOL_MAX_PIXELS."
+            )
+
+
+def plan(layout: Layout, window: Region, target: Array, terms: Array | None) -> list[Task]:
+    """The tasks that fill a C,H,W `target` from a window of the stored image."""
+    top, left, height, width = window
+    tasks = []
+    for band in cut_bands(layout, window):
+        rows, target_rows = _overlap(band.top, band.rows, top, height)
+        columns, target_columns = _overlap(band.left, band.plane.segment_width, left, width)
+        first = band.plane.first_band
+        channels = slice(first, first + band.plane.samples) if len(layout.planes) > 1 else slice(None)
+        part = target[channels, target_rows, target_columns]
+        tasks.append(Task(band, (rows, columns), part, None if terms is None else terms[:, channels]))
+    return tasks
+
+
+def _overlap(start: int, length: int, other_start: int, other_length: int) -> tuple[slice, slice]:
+    low, high = max(start, other_start), min(start + length, other_start + other_length)
+    return slice(low - start, high - start), slice(low - other_start, high - other_start)
+
+
+def worker_count(tasks: Sequence[Task], bytes_each: int) -> int:
+    worthwhile = sum(task.band.rows * task.band.row_bytes for task in tasks) // BYTES_WORTH_A_THREAD
+    return max(1, min(len(os.sched_getaffinity(0)), MAX_WORKERS, len(tasks), worthwhile, WORKING_BYTES // bytes_each))
+
+
+def share_out(tasks: Sequence[Task], workers: Sequence[Callable[[Task], None]]) -> None:
+    """Run each worker in a thread of its own until the tasks are done or one fails."""
+    waiting = iter(tasks)
+    lock, stop = threading.Lock(), threading.Event()
+
+    def drain(work: Callable[[Task], None]) -> None:
+        try:
+            while not stop.is_set():
+                with lock:
+                    task = next(waiting, None)
+                if task is None:
+                    return
+                work(task)
+        finally:
+            stop.set()
+
+    with ThreadPoolExecutor(len(workers), "unspool-tiff") as pool:
+        others = [pool.submit(drain, work) for work in workers[1:]]
+        drain(workers[0])
+    for other in others:
+        other.result()
+
+
+def run_on_cpu(tasks: Sequence[Task]) -> None:
+    size = max(task.band.buffer_bytes for task in tasks)
+    # A codec may hold its input and its own copy of the output beside the buffer.
+    share_out(tasks, [_CpuWorker(size) for _ in range(worker_count(tasks, 2 * size))])
+
+
+class _CpuWorker:
+    def __init__(self, size: int) -> None:
+        self._buffer = np.empty(size, np.uint8)
+
+    def __call__(self, task: Task) -> None:
+        samples = decode_band(task.band, self._buffer)[task.crop]
+        step = max(1, CACHED_SAMPLES // samples[0].size)
+        for row in range(0, len(samples), step):
+            part = samples[row : row + step]
+            if task.needs_colouring:
+                part = coloured(task.band.layout, part)
+            _convert(part.transpose(2, 0, 1), task.terms, task.target[:, row : row + step])
+
+
+def _convert(samples: np.ndarray, terms: np.ndarray | None, target: np.ndarray) -> None:
+    if terms is None:
+        target[...] = samples
+        return
+    origin, sign, white, mean, std = terms
+    with np.errstate(over="ignore", invalid="ignore"):
+        values = samples.astype(np.float32, order="C")
+        if (sign < 0).any():
+            values *= sign
+            values += origin
+        values /= white
+        if mean.any() or (std != 1).any():
+            values -= mean
+            values /= std
+        if target.dtype.kind == "u":
+            values = np.rint(values.clip(0, 1) * np.iinfo(target.dtype).max)
+        target[...] = values

@@ -1,0 +1,164 @@
+"""The public reader: checks the request, allocates the result and has the engine fill it."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+
+from unspool.devices import Array, array_module, resolve_device
+from unspool.errors import InputError
+from unspool.limits import check_limit
+from unspool.sources import Source, check_region, source_name
+from unspool.tiff.engine import check_size, plan, run_on_cpu
+from unspool.tiff.layout import Layout, describe_tiff
+from unspool.tiff.values import as_stored, check_viewable, coefficients
+
+
+def read_tiffs(
+    sources: Sequence[Source],
+    dtype: Literal["float32", "float16", "stored"] = "float32",
+    mean: float | Sequence[float] | None = None,
+    std: float | Sequence[float] | None = None,
+    white_level: float | None = None,
+    page: int | None = None,
+    region: Sequence[int] | None = None,
+    device: str = "auto",
+    *,
+    names: Sequence[str] | None = None,
+) -> Array:
+    """Read TIFFs of one size into an N,C,H,W array: NumPy on the CPU, CuPy on the GPU, finished on return.
+
+    Args:
+        sources: Paths or bytes-like objects.
+        dtype: "float32" and "float16" give the picture as a viewer shows it. "stored" gives the file's own samples.
+        mean: Subtracted after scaling. One number, or one for each band.
+        std: Divides the result last. One number, or one for each band.
+        white_level: The unsigned sample that becomes 1.0, such as 4095 for 12-bit data in 16 bits.
+        page: Which full-resolution page to read, from 0. Needed when a file has several.
+        region: (top, left, height, width) in the result's orientation. Only the strips or tiles under it are read.
+        device: "auto", "cpu" or "gpu".
+        names: What error messages call the sources.
+    """
+    kind = _check_dtype(dtype)
+    stored = kind == "stored"
+    if stored and not (mean is None and std is None and white_level is None):
+        raise InputError('dtype="stored" returns samples unchanged. Leave out mean, std and white_level.')
+    if white_level is not None and not (isinstance(white_level, numbers.Real) and 0 < white_level < math.inf):
+        raise InputError(f"white_level is {white_level!r}; give one positive number.")
+    place = resolve_device(device)
+    layouts = _describe_all(sources, names, page)
+    regions = [check_region(region, *_shape(layout, stored)[:2], layout.name) for layout in layouts]
+    for layout, (_, _, height, width) in zip(layouts, regions, strict=True):
+        check_size(layout, height, width)
+        if not stored:
+            check_viewable(layout)
+    _check_alike(layouts, stored)
+    bands = _shape(layouts[0], stored)[2]
+    means, stds = _per_band("mean", mean, 0, bands), _per_band("std", std, 1, bands)
+    if not stds.all():
+        raise InputError(f"std is {std!r}; it divides, so no value may be 0.")
+
+    xp = array_module(place)
+    shape = (len(layouts), bands, *regions[0][2:])
+    try:
+        batch = xp.empty(shape, layouts[0].stored_dtype if stored else kind)
+    except MemoryError as error:
+        raise InputError(
+            f"{layouts[0].name}: a {kind} result of shape {shape} does not fit in the {place.upper()}'s free memory. "
+            "Read fewer files at a time, or a region."
+        ) from error
+    tasks = []
+    for layout, window, picture in zip(layouts, regions, batch, strict=True):
+        if stored:
+            tasks += plan(layout, window, picture, None)
+        else:
+            target, window = as_stored(layout, picture, window)
+            tasks += plan(layout, window, target, xp.asarray(coefficients(layout, white_level, means, stds)))
+    if place == "gpu":
+        from unspool.tiff.gpu import run_on_gpu
+
+        run_on_gpu(tasks)
+    else:
+        run_on_cpu(tasks)
+    return batch
+
+
+def picture_dtype(layout: Layout) -> np.dtype:
+    """The type in which `read_picture` returns this image. Refuses what 16 unsigned bits cannot hold."""
+    if layout.stored_dtype.kind not in "ub" or layout.bits > 16:
+        kind = {"i": "signed ", "f": "floating-point "}.get(layout.stored_dtype.kind, "")
+        raise InputError(
+            f"{layout.name} has {kind}{layout.stored_dtype} samples, and only unsigned ones of up to 16 bits can be "
+            "used here. Convert it to uint8 or uint16, or read it with read_tiffs."
+        )
+    check_viewable(layout)
+    check_size(layout, layout.height, layout.width)
+    if layout.palette is None:
+        return np.dtype(np.uint16 if layout.bits > 8 else np.uint8)
+    eight_bit = not (layout.palette % 257).any() or not (layout.palette % 256).any()
+    return np.dtype(np.uint8 if eight_bit else np.uint16)
+
+
+def read_picture(layout: Layout) -> np.ndarray:
+    """The picture as a viewer shows it, H,W,C, with white at the top of uint8 or uint16."""
+    picture = np.empty(layout.shape, picture_dtype(layout))
+    widened_by_shift = layout.palette is not None and picture.itemsize == 1 and not (layout.palette % 256).any()
+    terms = coefficients(layout, 255 * 256 if widened_by_shift else None)
+    target, window = as_stored(layout, picture.transpose(2, 0, 1), (0, 0, *layout.shape[:2]))
+    unchanged = layout.bits == picture.itemsize * 8 and layout.photometric not in (0, 3, 6)
+    run_on_cpu(plan(layout, window, target, None if unchanged else terms))
+    return picture
+
+
+def _check_dtype(dtype: object) -> str:
+    for name in ("stored", "float32", "float16"):
+        if dtype == name if isinstance(dtype, str) else name != "stored" and dtype == np.dtype(name):
+            return name
+    raise InputError(f'dtype is {dtype!r}; use "float32", "float16" or "stored".')
+
+
+def _describe_all(sources: Sequence[Source], names: Sequence[str] | None, page: int | None) -> list[Layout]:
+    single = isinstance(sources, str | bytes | bytearray | memoryview) or getattr(sources, "ndim", 2) < 2
+    if not hasattr(sources, "__iter__") or (single and getattr(sources, "dtype", np.uint8) == np.uint8):
+        raise InputError("read_tiffs takes a list of files. For one file, pass [source].")
+    sources = list(sources)
+    if not sources:
+        raise InputError("read_tiffs was given no files. Pass at least one.")
+    check_limit("batch", len(sources), "The call")
+    if names is None:
+        names = [source_name(source, index) for index, source in enumerate(sources)]
+    if len(names) != len(sources):
+        raise InputError(f"There are {len(names)} names for {len(sources)} files. Give one for each.")
+    return [describe_tiff(source, name=name, page=page) for source, name in zip(sources, names, strict=True)]
+
+
+def _shape(layout: Layout, stored: bool) -> tuple[int, int, int]:
+    return (layout.height, layout.width, layout.stored_bands) if stored else layout.shape
+
+
+def _check_alike(layouts: list[Layout], stored: bool) -> None:
+    first = layouts[0]
+    for layout in layouts[1:]:
+        if _shape(layout, stored) != _shape(first, stored):
+            sizes = ["x".join(map(str, _shape(each, stored))) for each in (layout, first)]
+            raise InputError(
+                f"{layout.name} is {sizes[0]} (height, width, bands), but {first.name} is {sizes[1]}. "
+                "Files in one call must be the same size; read different sizes in separate calls."
+            )
+        if stored and layout.stored_dtype != first.stored_dtype:
+            raise InputError(
+                f"{layout.name} holds {layout.stored_dtype} samples, but {first.name} holds {first.stored_dtype}. "
+                'Read them in separate calls, or with dtype="float32".'
+            )
+
+
+def _per_band(option: str, value: float | Sequence[float] | None, default: float, bands: int) -> np.ndarray:
+    try:
+        values = np.ravel(np.asarray(default if value is None else value, np.float32))
+    except (TypeError, ValueError):
+        values = np.empty(0)
+    if len(values) not in (1, bands) or not np.isfinite(values).all():
+        raise InputError(f"{option} is {value!r}; give one finite number, or one for each of the {bands} bands.")
+    return values

@@ -1,0 +1,115 @@
+"""Reading byte ranges of a path or a buffer, from any thread."""
+
+import io
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from unspool.errors import InputError
+from unspool.sources import Source, source_bytes
+
+
+class BufferFile(io.RawIOBase):
+    """A file over a buffer. BytesIO would copy anything but `bytes`."""
+
+    def __init__(self, data: np.ndarray) -> None:
+        self._data = data.data
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        position = offset + (0, self._position, len(self._data))[whence]
+        if position < 0:
+            raise OSError("seek before the start of the file")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        target = memoryview(buffer).cast("B")
+        chunk = self._data[self._position : self._position + len(target)]
+        target[: len(chunk)] = chunk
+        self._position += len(chunk)
+        return len(chunk)
+
+
+class Storage:
+    """One source's bytes. A path is opened for each use, so a large batch holds few descriptors.
+
+    It is read rather than mapped: a mapped file that shrinks kills the process.
+    """
+
+    def __init__(self, source: Source, name: str) -> None:
+        self.name = name
+        self.data: np.ndarray | None = None
+        if isinstance(source, str | os.PathLike) and os.path.isfile(source):  # noqa: PTH113 (never raises)
+            self._path = Path(source)
+            status = self._path.stat()
+            self._version = _version(status)
+            self.size = status.st_size
+        else:
+            self.data = source_bytes(source, name)
+            self.size = self.data.size
+
+    @contextmanager
+    def open(self) -> Iterator[BinaryIO]:
+        if self.data is not None:
+            yield io.BufferedReader(BufferFile(self.data))
+            return
+        try:
+            file = self._path.open("rb")
+        except OSError as error:
+            raise InputError(f"{self.name} cannot be read: {error.strerror}. Check the path.") from error
+        with file:
+            yield file
+            if _version(os.fstat(file.fileno())) != self._version:
+                raise self._changed()
+
+    def ranges(self, offsets: np.ndarray, counts: np.ndarray) -> Iterator[np.ndarray]:
+        """Yield each byte range in turn. It is valid only until the next one is asked for."""
+        pairs = zip(offsets.tolist(), counts.tolist(), strict=True)
+        if self.data is not None:
+            yield from (self.data[offset : offset + count] for offset, count in pairs)
+            return
+        buffer = np.empty(counts.max(), np.uint8)
+        with self.open() as file:
+            for offset, count in pairs:
+                self._read(file, offset, buffer[:count])
+                yield buffer[:count]
+
+    def gather(self, offsets: np.ndarray, counts: np.ndarray, target: np.ndarray, *, gap: int = 0) -> np.ndarray:
+        """Copy byte ranges to `target` in order, and return where each starts there.
+
+        Ranges at most `gap` bytes apart are copied as one, with what lies between them.
+        """
+        gaps = offsets[1:] - (offsets + counts)[:-1]
+        joined = (gaps >= 0) & (gaps <= gap)
+        starts = np.concatenate([[0], np.cumsum(counts[:-1] + gaps * joined)])
+        breaks = (np.flatnonzero(~joined) + 1).tolist()
+        with self.open() as file:
+            for first, stop in zip([0, *breaks], [*breaks, len(offsets)], strict=True):
+                self._read(file, int(offsets[first]), target[starts[first] : starts[stop - 1] + counts[stop - 1]])
+        return starts
+
+    def _read(self, file: Any, offset: int, target: np.ndarray) -> None:
+        if self.data is not None:
+            target[:] = self.data[offset : offset + target.size]
+            return
+        file.seek(offset)
+        if file.readinto(target) != target.size:
+            raise self._changed()
+
+    def _changed(self) -> InputError:
+        return InputError(f"{self.name} changed while it was being read. Try again once it is complete.")
+
+
+def _version(status: os.stat_result) -> tuple[int, int]:
+    return status.st_size, status.st_mtime_ns
