@@ -1,0 +1,146 @@
+"""Decoding a batch of clips in parallel."""
+
+import functools
+import os
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+from unspool.devices import Array, resolve_device
+from unspool.errors import InputError
+from unspool.sources import Source, source_name
+from unspool.video import software
+from unspool.video.appearance import Orientation
+from unspool.video.canvas import Canvas
+from unspool.video.clip import Clip, Run, open_clip
+from unspool.video.request import Request, check_requests, check_size
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class ClipInfo:
+    """How many frames a player shows, and their size after rotation."""
+
+    frames: int
+    height: int
+    width: int
+
+
+def describe_clip(source: Source, name: str | None = None) -> ClipInfo:
+    """Describe a clip, as `read_frames` would return it. For MP4, Matroska and WebM this decodes one frame."""
+    with open_clip(source, name or source_name(source)) as clip:
+        return ClipInfo(clip.frame_count, *_shown_size(clip, clip.appearance.orientation or Orientation()))
+
+
+def read_frames(
+    clips: Iterable[Source],
+    indices: Iterable[Iterable[int]] | None = None,
+    *,
+    seconds: Iterable[Iterable[float]] | None = None,
+    size: tuple[int, int] | None = None,
+    rotate: bool = True,
+    device: str = "auto",
+    names: Sequence[str] | None = None,
+) -> list[Array]:
+    """Decode different frames from each clip.
+
+    Args:
+        clips: Paths or bytes. They may differ in size and codec.
+        indices: For each clip, the frames to return, numbered as a player shows them. They may be in any order,
+            repeated, or negative to count from the end.
+        seconds: Instead of `indices`, times counted from each clip's first frame. Each gives the frame on screen then.
+        size: (height, width) to resize every frame to, after rotation, with an antialiased bilinear filter.
+        rotate: Whether to apply the clips' rotation and mirroring metadata.
+        device: "auto", "cpu" or "gpu". On the GPU, clips that NVDEC cannot decode are decoded on the CPU and uploaded.
+        names: What error messages call each clip.
+
+    Returns:
+        One T,H,W,3 uint8 RGB array a clip, finished on return: NumPy on the CPU, CuPy on the GPU.
+
+    Raises:
+        InputError: A clip is unreadable, truncated or not a video, or lacks a frame that was asked for.
+    """
+    requests = check_requests(clips, indices, seconds, names)
+    size = check_size(size)
+    if resolve_device(device) == "gpu":
+        from unspool.video.gpu import GpuBackend
+
+        backend: Backend = GpuBackend()
+    else:
+        backend = CpuBackend()
+    # Threads that the batch leaves idle take distant parts of one clip.
+    lanes = max(1, backend.threads // max(1, len(requests)))
+    pool = _pool("clips", backend.threads, os.getpid())
+    return _gather([pool.submit(_read_clip, request, size, rotate, backend, lanes) for request in requests])
+
+
+class Backend(Protocol):
+    threads: int
+
+    def canvas(self, frames: list[int], size: tuple[int, int], orientation: Orientation) -> Canvas: ...
+    def decode(self, clip: Clip, runs: list[Run], canvas: Any) -> None: ...
+
+
+class CpuBackend:
+    def __init__(self) -> None:
+        self.threads = min(32, len(os.sched_getaffinity(0)))
+
+    def canvas(self, frames: list[int], size: tuple[int, int], orientation: Orientation) -> Canvas:
+        return Canvas(frames, size, orientation)
+
+    def decode(self, clip: Clip, runs: list[Run], canvas: Canvas) -> None:
+        for run in runs:
+            software.decode_run(clip, run, canvas.put)
+
+
+def _read_clip(request: Request, size: tuple[int, int] | None, rotate: bool, backend: Backend, lanes: int) -> Array:
+    with open_clip(request.source, request.name) as clip:
+        frames = [_frame_number(clip, index) for index in request.indices] or list(map(clip.frame_at, request.seconds))
+        orientation = clip.appearance.orientation if rotate else Orientation()
+        if orientation is None:
+            raise InputError(f"{clip.name} is to be shown at an angle that is no multiple of 90. Pass rotate=False.")
+        canvas = backend.canvas(frames, size or _shown_size(clip, orientation), orientation)
+        runs = clip.plan(sorted(set(frames)))
+
+        def decode_lane(lane: int) -> None:
+            with open_clip(clip.reader.source, clip.name, like=clip) as view:
+                backend.decode(view, runs[lane::lanes], canvas)
+
+        pool = _pool("lanes", backend.threads, os.getpid())
+        others = [pool.submit(decode_lane, lane) for lane in range(1, min(lanes, len(runs)))]
+        try:
+            backend.decode(clip, runs[::lanes], canvas)
+        finally:
+            wait(others)
+        _gather(others)
+        return canvas.array
+
+
+def _frame_number(clip: Clip, index: int) -> int:
+    count = clip.frame_count
+    if not -count <= index < count:
+        raise InputError(
+            f"{clip.name} has {count} frames, so index {index} is out of range. Use {-count} to {count - 1}."
+        )
+    return index % count
+
+
+def _shown_size(clip: Clip, orientation: Orientation) -> tuple[int, int]:
+    height, width = clip.appearance.height, clip.appearance.width
+    return (width, height) if orientation.transpose else (height, width)
+
+
+@functools.cache
+def _pool(purpose: str, threads: int, process: int) -> ThreadPoolExecutor:
+    """Keyed by process, because a forked child has none of its parent's threads."""
+    return ThreadPoolExecutor(threads, f"unspool-video-{purpose}")
+
+
+def _gather(futures: list[Future[T]]) -> list[T]:
+    """After an error too, no thread is left reading the caller's buffers."""
+    try:
+        return [future.result() for future in futures]
+    finally:
+        wait([future for future in futures if not future.cancel()])

@@ -1,0 +1,42 @@
+"""Frames as the input of a DALI pipeline."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, Literal
+
+from unspool.devices import Array, resolve_device
+from unspool.errors import InputError
+from unspool.sources import Source
+from unspool.video.batch import read_frames
+from unspool.video.request import check_size
+
+
+def frame_source(
+    batches: Iterable[tuple[Iterable[Source], Iterable[Iterable[Any]]]],
+    *,
+    by: Literal["indices", "seconds"] = "indices",
+    size: tuple[int, int] | None = None,
+    rotate: bool = True,
+    device: str = "auto",
+) -> Any:
+    """Inside a `@pipeline_def`, return a node with one FHWC uint8 sample a clip.
+
+    Args:
+        batches: One `(clips, indices)` pair an iteration, as `read_frames` takes them, with from one clip to the
+            pipeline's `batch_size`. At its end `Pipeline.run` raises StopIteration; `reset` iterates over it again.
+        by: "seconds" if the pairs hold times instead of indices.
+        size, rotate, device: As for `read_frames`. On the GPU, the node is a GPU node.
+    """
+    from nvidia.dali import fn, types
+
+    if by not in ("indices", "seconds"):
+        raise InputError(f'by is {by!r}; use "indices" or "seconds".')
+    size, device = check_size(size), resolve_device(device)
+
+    def epoch() -> Iterator[list[Array]]:
+        for clips, chosen in batches:
+            indices, seconds = (chosen, None) if by == "indices" else (None, chosen)
+            yield read_frames(clips, indices, seconds=seconds, size=size, rotate=rotate, device=device)
+
+    # On its own stream (-1), DALI finishes its copy before the arrays are freed.
+    copying = {"cuda_stream": -1} if device == "gpu" else {}
+    return fn.external_source(epoch, cycle="raise", device=device, layout="FHWC", dtype=types.UINT8, **copying)

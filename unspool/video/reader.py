@@ -1,0 +1,172 @@
+"""One open clip: its packets by number, and FFmpeg's decoder for them."""
+
+import io
+import itertools
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple, Self, cast
+
+import av
+import numpy as np
+
+from unspool.errors import InputError
+from unspool.limits import check_limit, limit
+from unspool.sources import Source, source_bytes
+from unspool.video.bitstream import NAL_CODECS, NalSyntax
+
+# Playlists are left out: they would make FFmpeg open whatever files and URLs they name.
+CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,mxf,nut,ivf,obu,h264,hevc,m4v,mpegvideo,yuv4mpegpipe,gif"
+KEPT_BYTES = 8 << 20  # of packets that were read for their timestamps and will be decoded next
+
+
+class Packet(NamedTuple):
+    number: int  # in decoding order
+    pts: int | None
+    data: av.Packet
+
+
+class SeekTable(NamedTuple):
+    keys: np.ndarray  # the number of each keyframe's packet
+    offsets: np.ndarray  # its place in the file; empty where places do not identify packets
+    targets: np.ndarray  # a timestamp that seeks to it or to an earlier packet
+
+
+class Reader:
+    def __init__(self, source: Source, name: str) -> None:
+        self.name = name
+        self.path = Path(source) if isinstance(source, str | os.PathLike) and Path(source).is_file() else None
+        self.source: Source = self.path or source_bytes(source, name)
+        self.seek_table: SeekTable | None = None
+        self._kept: dict[int, Packet] = {}
+        self._kept_bytes = 0
+        self._open()
+        self.container_name = self._container.format.name.partition(",")[0]
+        self.codec = self.decoder.codec.canonical_name
+        self.seconds_a_tick = float(self.stream.time_base or 1)
+        self.extradata = self.decoder.extradata or b""
+        self.syntax = NalSyntax(self.codec, self.extradata) if self.codec in NAL_CODECS else None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._container.close()
+
+    def open_file(self) -> BinaryIO:
+        return self.path.open("rb") if self.path else cast(BinaryIO, _MemoryFile(source_bytes(self.source, self.name)))
+
+    def truncated(self) -> InputError:
+        count = f" of the {self.stream.frames} frames that its header lists" if self.stream.frames else ""
+        return InputError(f"{self.name} is truncated: it ends before the last{count or ' frame'}. Copy the file again.")
+
+    def packets(self, first: int = 0, last: int | None = None, *, keep: bool = False) -> Iterator[Packet]:
+        """Packets `first` to `last` inclusive. With `keep`, asking for them again needs no second read."""
+        number = first
+        while last is None or number <= last:
+            packet = self._kept.get(number) or self._read(number)
+            if packet is None:
+                return
+            if keep and number not in self._kept and self._kept_bytes < KEPT_BYTES:
+                self._kept[number] = packet
+                self._kept_bytes += packet.data.size
+            yield packet
+            number += 1
+
+    def decode(self, packets: Iterable[Packet]) -> Iterator[av.VideoFrame]:
+        """Decode from a clean state. Each frame's `pts` is the number of the packet it came from."""
+        decoder = self.decoder
+        if decoder.is_open:
+            decoder.flush_buffers()
+        for packet in packets:
+            packet.data.pts = packet.number
+            yield from decoder.decode(packet.data)
+        yield from decoder.decode(None)
+
+    def _open(self) -> None:
+        # Without skip_frame, opening a file decodes some of it.
+        options = {"format_whitelist": CONTAINERS, "protocol_whitelist": "file", "skip_frame": "all"}
+        # PyAV 19 stopped refusing tags that are not UTF-8, and dropped the option.
+        tags: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
+        file = f"file:{self.path}" if self.path else self.open_file()
+        try:
+            self._container = av.open(file, "r", options=options, **tags)
+        except PermissionError as error:
+            raise InputError(f"{self.name} cannot be read: {error.strerror}. Check the path.") from error
+        except av.FFmpegError as error:
+            raise InputError(
+                f"{self.name} is truncated or is not a video ({error.strerror}). "
+                "Pass a whole MP4, MOV, Matroska, WebM, AVI or MPEG-TS file."
+            ) from error
+        cover_art = av.stream.Disposition.attached_pic
+        streams = [stream for stream in self._container.streams.video if not stream.disposition & cover_art]
+        if not streams:
+            raise InputError(f"{self.name} has no video stream. Pass a file that holds video.")
+        self.stream = max(streams, key=lambda stream: bool(stream.disposition & av.stream.Disposition.default))
+        self.decoder = self.stream.codec_context
+        if self.decoder is None:
+            raise InputError(f"{self.name} uses a video codec that FFmpeg cannot decode. Convert it to H.264.")
+        check_limit("pixels", self.decoder.width * self.decoder.height, f"A frame of {self.name}")
+        self.decoder.thread_count = 1  # Clips run in parallel instead, and frame threads lose errors.
+        # H.264 flags its damaged frames, and only a strict decoder holds back enough frames to reorder every stream.
+        checks = {"strict": "strict"} if self.decoder.name == "h264" else {"err_detect": "explode"}
+        self.decoder.options = {"max_pixels": str(min(limit("pixels"), 2**31 - 1)), **checks}
+        self._demuxed: Iterator[av.Packet] = self._container.demux(self.stream)
+        self._next = 0
+
+    def _read(self, number: int) -> Packet | None:
+        if number != self._next:
+            self._move_towards(number)
+        for data in self._demuxed:
+            if data.size:
+                self._next += 1
+                if self._next > number:
+                    return Packet(number, data.pts, data)
+        return None
+
+    def _move_towards(self, number: int) -> None:
+        table = self.seek_table
+        if table is not None and table.offsets.size:
+            group = max(0, int(np.searchsorted(table.keys, number, "right")) - 1)
+            key = int(table.keys[group])
+            if key <= self._next < number or (key <= number and self._seek(key, table, group)):
+                return
+        elif self._next < number:
+            return
+        self._container.close()
+        self._open()
+
+    def _seek(self, key: int, table: SeekTable, group: int) -> bool:
+        """Containers seek by different clocks and some overshoot, so only the byte offset confirms the place."""
+        try:
+            self._container.seek(int(table.targets[group]), stream=self.stream)
+        except av.FFmpegError:
+            return False
+        demuxed = self._container.demux(self.stream)
+        found = next((data for data in demuxed if (data.pos or 0) >= table.offsets[group]), None)
+        if found is None or found.pos != table.offsets[group]:
+            return False
+        self._demuxed, self._next = itertools.chain([found], demuxed), key
+        return True
+
+
+class _MemoryFile(io.RawIOBase):
+    """Unlike BytesIO, it does not copy an array."""
+
+    def __init__(self, data: np.ndarray) -> None:
+        self._data, self._offset = data.data, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def read(self, size: int = -1) -> bytes:
+        chunk = bytes(self._data[self._offset : None if size < 0 else self._offset + size])
+        self._offset += len(chunk)
+        return chunk
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._offset = max(0, offset + (0, self._offset, len(self._data))[whence])
+        return self._offset

@@ -1,0 +1,86 @@
+"""Checking the arguments of `read_frames`, before any clip is opened."""
+
+import math
+import numbers
+import operator
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from unspool.errors import InputError
+from unspool.limits import check_limit
+from unspool.sources import Source, source_name
+
+
+@dataclass(frozen=True)
+class Request:
+    source: Source
+    name: str
+    indices: list[int]
+    seconds: list[float]
+
+
+def check_requests(clips: Any, indices: Any, seconds: Any, names: Sequence[str] | None) -> list[Request]:
+    if not _is_list(clips) or (isinstance(clips, np.ndarray) and clips.ndim == 1 and clips.dtype == np.uint8):
+        raise InputError("clips must be a list of paths or bytes. For one clip, call read_frames([clip], [indices]).")
+    if (indices is None) == (seconds is None):
+        raise InputError("Give either indices or seconds, with one list for each clip.")
+    sources = list(clips)
+    check_limit("batch", len(sources), "The call")
+    if names is None:
+        names = [source_name(source, place) for place, source in enumerate(sources)]
+    argument = "indices" if seconds is None else "seconds"
+    rows = _one_each(indices if seconds is None else seconds, argument, len(sources))
+    requests = []
+    for source, name, row in zip(sources, _one_each(names, "names", len(sources)), rows, strict=True):
+        if not _is_list(row):
+            raise InputError(f"{name}: its {argument} are {row!r}; give one list for each clip, as in [[0, 7], [3]].")
+        if isinstance(row, Sequence | np.ndarray):
+            check_limit("frames", len(row), f"The request for {name}")
+        values = row.tolist() if hasattr(row, "tolist") else list(row)
+        check_limit("frames", len(values), f"The request for {name}")
+        if seconds is None:
+            requests.append(Request(source, name, [_index(value, name) for value in values], []))
+        else:
+            requests.append(Request(source, name, [], [_time(value, name) for value in values]))
+    return requests
+
+
+def check_size(size: Any) -> tuple[int, int] | None:
+    if size is None:
+        return None
+    try:
+        height, width = map(operator.index, size)
+    except (TypeError, ValueError):
+        height = width = 0
+    if min(height, width) < 1:
+        raise InputError(f"size is {size!r}; give two positive integers (height, width).")
+    check_limit("pixels", height * width, f"size {(height, width)}")
+    return height, width
+
+
+def _is_list(value: Any) -> bool:
+    scalar = isinstance(value, str | bytes | bytearray | memoryview) or getattr(value, "ndim", 1) == 0
+    return isinstance(value, Iterable) and not scalar
+
+
+def _one_each(values: Any, argument: str, count: int) -> list[Any]:
+    rows = list(values) if _is_list(values) else None
+    if rows is None or len(rows) != count:
+        given = repr(values) if rows is None else f"of length {len(rows)}"
+        raise InputError(f"{argument} is {given}, but there are {count} clips. Give one entry for each clip.")
+    return rows
+
+
+def _index(value: Any, name: str) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise InputError(f"{name}: index {value!r} is not an integer. To choose frames by time, use seconds.")
+    return int(value)
+
+
+def _time(value: Any, name: str) -> float:
+    if not isinstance(value, numbers.Real) or not math.isfinite(value):
+        raise InputError(f"{name}: {value!r} is not a time. Give a finite number of seconds.")
+    return float(value)
