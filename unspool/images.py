@@ -113,7 +113,7 @@ def read_photo(source: Source, name: str | None = None) -> np.ndarray:
 
 
 def to_rgb8(image: np.ndarray) -> np.ndarray:
-    """Return H,W,3 uint8. The last of two or four bands is alpha, laid over white; of more, the first three are used."""
+    """Return H,W,3 uint8. The last of two or four bands is alpha, laid over white; of more, three are kept."""
     if image.dtype not in (np.uint8, np.uint16) or image.ndim not in (2, 3):
         raise InputError(f"The image is {image.dtype} with shape {image.shape}; give H,W or H,W,C uint8 or uint16.")
     pixels = np.atleast_3d(image)
@@ -128,7 +128,7 @@ def to_rgb8(image: np.ndarray) -> np.ndarray:
 
 
 def write_image(path: str | os.PathLike[str], array: np.ndarray) -> None:
-    """Write H,W or H,W,C uint8 or uint16 pixels in the format that the extension names, or refuse if it cannot hold them."""
+    """Write H,W or H,W,C uint8 or uint16 pixels in the extension's format, which must be able to hold them."""
     path = Path(path)
     suffix = path.suffix.lower()
     pixels = np.ascontiguousarray(array[..., 0] if array.ndim == 3 and array.shape[2] == 1 else array)
@@ -235,7 +235,9 @@ def _check_jpeg(data: np.ndarray) -> None:
 def _orientation(image: Image.Image, data: np.ndarray) -> int:
     if image.format == "PNG":
         # Pillow's getexif decodes a whole PNG to look behind the pixels.
-        image.info.update({"exif": chunk[4:-4].tobytes() for kind, chunk in _png_chunks(data) if kind == b"eXIf"})
+        for kind, chunk in _png_chunks(data):
+            if kind == b"eXIf":
+                image.info["exif"] = chunk[4:-4].tobytes()
     try:
         orientation = Image.Image.getexif(image).get(_EXIF_ORIENTATION)
     except (SyntaxError, ValueError, OSError, struct.error):

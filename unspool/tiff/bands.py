@@ -4,16 +4,20 @@ A band is a run of segments down one column of one plane. Laid end to end they f
 strips and tiles need no separate handling and are decoded straight into the buffer that is uploaded.
 """
 
+import io
+import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import imagecodecs
 import numpy as np
 import tifffile
+from PIL.TiffImagePlugin import TiffImageFile
 from tifffile import COMPRESSION, PHOTOMETRIC
 
+from unspool.errors import InputError
 from unspool.sources import Region
-from unspool.tiff.layout import JPEG_COMPRESSIONS, Layout, Plane, damage_reported
+from unspool.tiff.layout import JPEG_COMPRESSIONS, LIBTIFF_COMPRESSIONS, Layout, Plane, damage_reported
 
 BAND_BYTES = 6 * 2**20
 SPARE_BYTES = 16  # after a band, so that a segment that decodes to too many bytes shows itself
@@ -45,7 +49,7 @@ class Band:
     @property
     def buffer_bytes(self) -> int:
         """A compressed segment at the image's foot may hold rows of padding too."""
-        rows = self.rows if _is_sliceable(self.plane) else len(self.segments) * self.plane.segment_height
+        rows = self.rows if is_sliceable(self.plane) else len(self.segments) * self.plane.segment_height
         return rows * self.row_bytes + SPARE_BYTES
 
     @property
@@ -86,7 +90,8 @@ def holds_plain_bytes(plane: Plane) -> bool:
     )
 
 
-def _is_sliceable(plane: Plane) -> bool:
+def is_sliceable(plane: Plane) -> bool:
+    """Whether any rows of a segment can be read without the rest."""
     return plane.directory.compression == COMPRESSION.NONE and holds_plain_bytes(plane)
 
 
@@ -104,7 +109,7 @@ def cut_bands(layout: Layout, window: Region) -> Iterator[Band]:
     """The bands that cover a window of the stored image, and no segment outside it."""
     top, left, height, width = window
     for plane in layout.planes:
-        unit = 1 if _is_sliceable(plane) else plane.segment_height
+        unit = 1 if is_sliceable(plane) else plane.segment_height
         first, stop = top // unit * unit, min(-(-(top + height) // unit) * unit, layout.height)
         row_bytes = plane.segment_width * plane.samples * layout.stored_dtype.itemsize
         step = max(1, BAND_BYTES // (unit * row_bytes)) * unit
@@ -120,12 +125,12 @@ def fill(band: Band, buffer: np.ndarray) -> None:
     firsts = np.maximum(starts, band.top)
     sizes = (np.minimum(starts + plane.segment_height, band.top + band.rows) - firsts) * band.row_bytes
     offsets, counts = band.offsets, band.counts
-    if _is_sliceable(plane):
+    if is_sliceable(plane):
         offsets, counts = offsets + (firsts - starts) * band.row_bytes, sizes * (counts > 0)
         if counts.all():
             band.layout.storage.gather(offsets, counts, buffer)
             return
-    decode = _decompress if holds_plain_bytes(plane) else _decode_with_tifffile
+    decode = _decompress if holds_plain_bytes(plane) else _decode_any
     position = 0
     segments = band.layout.storage.ranges(offsets, counts)
     for data, row, size in zip(segments, band.segments, sizes.tolist(), strict=True):
@@ -175,13 +180,21 @@ def _check_length(written: int, size: int, whole: int, row_bytes: int) -> None:
         raise ValueError(f"it holds {'fewer' if written < size else 'more'} than the {size:,} bytes expected")
 
 
-def _decode_with_tifffile(band: Band, index: int, data: np.ndarray, target: np.ndarray, size: int) -> None:
+def _decode_any(band: Band, index: int, data: np.ndarray, target: np.ndarray, size: int) -> None:
     directory = band.plane.directory
     samples = target[:size].view(band.layout.stored_dtype).reshape(-1, *band.shape[1:])
     if _is_subsampled(band.plane):
         samples[...] = _upsample_chroma(band, data, len(samples))
         return
     encoded = data.tobytes()
+    if directory.compression in LIBTIFF_COMPRESSIONS:
+        samples[...] = _decode_with_libtiff(band, encoded, len(samples)).reshape(samples.shape)
+        return
+    if directory.compression == COMPRESSION.OJPEG and not encoded.startswith(b"\xff\xd8"):
+        raise InputError(
+            f"{band.layout.name} uses a form of old-style JPEG compression that cannot be read. "
+            "Convert it with tiffcp -c lzw."
+        )
     # libjpeg paints what is missing gray, and only warns.
     if directory.compression in JPEG_COMPRESSIONS - {6} and not directory.jpegheader and b"\xff\xd9" not in encoded:
         raise ValueError("its JPEG data has no end")
@@ -190,6 +203,28 @@ def _decode_with_tifffile(band: Band, index: int, data: np.ndarray, target: np.n
         raise ValueError(f"it holds {decoded.dtype} samples, and the header says {samples.dtype}")
     columns = min(band.plane.segment_width, band.layout.width - band.left)
     samples[:, :columns] = decoded[: len(samples), :columns].reshape(len(samples), columns, -1)
+
+
+def _decode_with_libtiff(band: Band, encoded: bytes, rows: int) -> np.ndarray:
+    """Give one segment a header of its own, for the libtiff inside Pillow."""
+    directory = band.plane.directory
+    tags = {
+        256: band.plane.segment_width,
+        257: rows,
+        258: directory.bitspersample,
+        259: directory.compression,
+        262: PHOTOMETRIC.MINISBLACK,
+        266: directory.fillorder,
+        273: 8,
+        279: len(encoded),
+    }
+    if directory.compression == COMPRESSION.CCITTFAX3:
+        tags[292] = directory.tags.valueof(292, 0)
+    entries = b"".join(struct.pack("<HHII", code, 4, 1, value) for code, value in tags.items())
+    header = struct.pack("<4sI", b"II*\0", 8 + len(encoded))
+    file = io.BytesIO(header + encoded + struct.pack("<H", len(tags)) + entries + bytes(4))
+    with TiffImageFile(file) as image:
+        return np.asarray(image.convert("L")) >> (8 - directory.bitspersample)
 
 
 def _upsample_chroma(band: Band, data: np.ndarray, rows: int) -> np.ndarray:

@@ -12,7 +12,7 @@ from unspool.devices import Array
 from unspool.errors import InputError
 from unspool.limits import check_limit, limit
 from unspool.sources import Region
-from unspool.tiff.bands import Band, cut_bands, decode_band
+from unspool.tiff.bands import Band, cut_bands, decode_band, is_sliceable
 from unspool.tiff.layout import Layout
 from unspool.tiff.values import coloured, needs_colouring
 
@@ -41,7 +41,7 @@ def check_size(layout: Layout, height: int, width: int) -> None:
     """Apply the limits to what will be decoded: the region, and any one compressed segment."""
     sizes = [(layout.name, height * width, layout.stored_bands)]
     for plane in layout.planes:
-        rows = 1 if plane.directory.compression == 1 and plane.counts.all() else plane.segment_height
+        rows = 1 if is_sliceable(plane) else plane.segment_height
         sizes.append((f"One {plane.segment_kind} of {layout.name}", rows * plane.segment_width, plane.samples))
     for name, pixels, bands in sizes:
         check_limit("pixels", pixels, name)

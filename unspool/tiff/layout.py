@@ -17,6 +17,7 @@ from unspool.tiff.storage import Storage
 
 SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 JPEG_COMPRESSIONS = {6, 7, 33007, 34892}
+LIBTIFF_COMPRESSIONS = {2, 3, 4, 32771, 32809}  # fax and ThunderScan, which older imagecodecs releases lack
 
 
 @dataclass(frozen=True)
@@ -106,7 +107,7 @@ def _check_supported(directory: Any, name: str) -> None:
         feature = f"{directory.bitspersample}-bit samples of format {directory.sampleformat}"
     elif directory.imagedepth != 1 or directory.tiledepth != 1:
         feature = "a volume in one page (ImageDepth)"
-    elif directory.compression not in tifffile.TIFF.DECOMPRESSORS:
+    elif not (directory.compression in LIBTIFF_COMPRESSIONS or directory.compression in tifffile.TIFF.DECOMPRESSORS):
         feature = f"compression {getattr(directory.compression, 'name', directory.compression)}"
     else:
         return
@@ -190,7 +191,7 @@ def _planes(storage: Storage, page: Page, first_band: int) -> list[Plane]:
         )
     offsets += page.shift
     # Build tifffile's decoder, and load the tags it reads lazily, while the file is open.
-    _ = directory.decode, directory.jpegtables, [directory.tags.valueof(code) for code in (529, 530, 532)]
+    _ = directory.decode, directory.jpegtables, [directory.tags.valueof(code) for code in (292, 529, 530, 532)]
     return [
         Plane(
             directory, offsets[index], counts[index], index * down * across, first_band + index, samples, rows, columns

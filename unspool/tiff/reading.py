@@ -2,18 +2,19 @@
 
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 import numpy as np
+from tifffile import PHOTOMETRIC
 
-from unspool.devices import Array, array_module, resolve_device
+from unspool.devices import Array, Device, array_module, resolve_device
 from unspool.errors import InputError
 from unspool.limits import check_limit
 from unspool.sources import Source, check_region, source_name
-from unspool.tiff.engine import check_size, plan, run_on_cpu
+from unspool.tiff.engine import Task, check_size, plan, run_on_cpu
 from unspool.tiff.layout import Layout, describe_tiff
-from unspool.tiff.values import as_stored, check_viewable, coefficients
+from unspool.tiff.values import as_stored, check_viewable, coefficients, needs_colouring
 
 
 def read_tiffs(
@@ -64,24 +65,19 @@ def read_tiffs(
     shape = (len(layouts), bands, *regions[0][2:])
     try:
         batch = xp.empty(shape, layouts[0].stored_dtype if stored else kind)
+        tasks = []
+        for layout, window, picture in zip(layouts, regions, batch, strict=True):
+            if stored:
+                tasks += plan(layout, window, picture, None)
+            else:
+                target, window = as_stored(layout, picture, window)
+                tasks += plan(layout, window, target, xp.asarray(coefficients(layout, white_level, means, stds)))
+        _runner(place)(tasks)
     except MemoryError as error:
         raise InputError(
             f"{layouts[0].name}: a {kind} result of shape {shape} does not fit in the {place.upper()}'s free memory. "
             "Read fewer files at a time, or a region."
         ) from error
-    tasks = []
-    for layout, window, picture in zip(layouts, regions, batch, strict=True):
-        if stored:
-            tasks += plan(layout, window, picture, None)
-        else:
-            target, window = as_stored(layout, picture, window)
-            tasks += plan(layout, window, target, xp.asarray(coefficients(layout, white_level, means, stds)))
-    if place == "gpu":
-        from unspool.tiff.gpu import run_on_gpu
-
-        run_on_gpu(tasks)
-    else:
-        run_on_cpu(tasks)
     return batch
 
 
@@ -107,15 +103,25 @@ def read_picture(layout: Layout) -> np.ndarray:
     widened_by_shift = layout.palette is not None and picture.itemsize == 1 and not (layout.palette % 256).any()
     terms = coefficients(layout, 255 * 256 if widened_by_shift else None)
     target, window = as_stored(layout, picture.transpose(2, 0, 1), (0, 0, *layout.shape[:2]))
-    unchanged = layout.bits == picture.itemsize * 8 and layout.photometric not in (0, 3, 6)
+    unchanged = layout.bits == picture.itemsize * 8 and not (
+        needs_colouring(layout) or layout.photometric == PHOTOMETRIC.MINISWHITE
+    )
     run_on_cpu(plan(layout, window, target, None if unchanged else terms))
     return picture
 
 
+def _runner(device: Device) -> Callable[[Sequence[Task]], None]:
+    if device == "cpu":
+        return run_on_cpu
+    from unspool.tiff.gpu import run_on_gpu  # needs CuPy
+
+    return run_on_gpu
+
+
 def _check_dtype(dtype: object) -> str:
-    for name in ("stored", "float32", "float16"):
-        if dtype == name if isinstance(dtype, str) else name != "stored" and dtype == np.dtype(name):
-            return name
+    name = dtype.__name__ if isinstance(dtype, type) else str(dtype)  # np.float16 and np.dtype("float16") work too
+    if name in ("float32", "float16", "stored"):
+        return name
     raise InputError(f'dtype is {dtype!r}; use "float32", "float16" or "stored".')
 
 
