@@ -1,0 +1,3 @@
+from unspool_export.cli import main
+
+main()

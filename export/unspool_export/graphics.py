@@ -1,0 +1,28 @@
+"""Generated pictures with what photographs lack: text, flat and saturated colour, hard edges and noise."""
+
+import string
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+
+def random_graphic(random: np.random.Generator, side: int) -> np.ndarray:
+    def colour() -> tuple[int, ...]:
+        kinds = [random.integers(0, 256, 3), 255 * random.integers(0, 2, 3), [255 * random.integers(0, 2)] * 3]
+        return tuple(int(level) for level in kinds[random.integers(3)])
+
+    picture = Image.new("RGB", (side, side), colour())
+    draw = ImageDraw.Draw(picture)
+    for _ in range(random.integers(0, 12)):
+        box = np.sort(random.integers(-side // 4, side * 5 // 4, (2, 2)), 0).flatten().tolist()
+        (draw.rectangle, draw.ellipse, draw.line)[random.integers(3)](box, fill=colour())
+    if random.random() < 0.6:
+        font_size, ink = int(random.integers(10, 40)), colour()
+        font = ImageFont.load_default(font_size)
+        for top in range(int(random.integers(side // 2)), side, font_size * 3 // 2):
+            text = "".join(random.choice(list(string.ascii_letters + string.digits + " " * 12), 60))
+            draw.text((int(random.integers(-20, side // 3)), top), text, fill=ink, font=font)
+    pixels = np.asarray(picture, np.float32)
+    if random.random() < 0.15:
+        pixels = pixels + random.normal(0, random.uniform(2, 40), (side, side, random.choice([1, 3])))
+    return pixels.clip(0, 255)

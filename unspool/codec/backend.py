@@ -1,0 +1,65 @@
+"""What the codec needs from a device. `cpu.py` and `gpu.py` provide it."""
+
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from types import ModuleType
+from typing import NamedTuple, Protocol, TypeAlias
+
+from unspool.codec.layout import Page, Plan, Tiles
+from unspool.devices import Array, to_host
+from unspool.errors import InputError
+
+Synthesize: TypeAlias = Callable[[Array, Array], Array]  # latents, inside -> blocks
+ANALYSIS_WINDOW = 64  # The most latents a side that the encoder's networks take at once.
+HYPER_WINDOW = 32
+LATENT_BOUND = 1024.0
+
+
+class Symbols(NamedTuple):
+    """Entropy-decoded tiles."""
+
+    values: Array  # int16 [latents, channels]
+    means: Array  # float16 [latents, channels]
+    faults: Array  # nonzero for each tile whose stream did not end as a valid one does
+
+    def check(self, plan: Plan) -> None:
+        faults = to_host(self.faults)
+        if faults.any():
+            raise InputError(
+                f"{plan.owners[faults.argmax()]} is damaged: a tile's checksum is right, but it does not hold a valid "
+                "stream. Encode it again."
+            )
+
+
+class Backend(Protocol):
+    xp: ModuleType
+    batch_latents: int  # How many latents to plan together.
+
+    def active(self) -> AbstractContextManager[object]:
+        """Hold the device for one call, whose results are finished when the block ends."""
+
+    def analyse(self, blocks: Array, log_step: float) -> Array:
+        """[2 * rows, 2 * columns, 192] -> [rows, columns, channels]"""
+
+    def hyper_analyse(self, latents: Array, log_step: float) -> Array:
+        """[4 * rows, 4 * columns, channels] -> [rows, columns, hyper channels]"""
+
+    def predict(self, tiles: Tiles, hyper: Array) -> tuple[Array, Array]:
+        """Each latent's table and mean, from int8 [cells, hyper channels]."""
+
+    def encode_tiles(self, tiles: Tiles, hyper: Array, symbols: Array, tables: Array) -> list[bytes]: ...
+
+    def pages(self, plan: Plan, *, single: bool = False) -> list[Page]:
+        """Pack the plan's canvas and cut it into pages that suit the device."""
+
+    def decode_tiles(self, plan: Plan) -> Symbols: ...
+
+    def gather(self, plan: Plan, symbols: Symbols, page: Page) -> tuple[Array, Array]:
+        """The page's `latents` and `inside`."""
+
+    def scatter(self, plan: Plan, page: Page, blocks: Array, output: Array) -> None:
+        """Write the page's pixels into the plan's output bytes."""
+
+    def views(self, plan: Plan, output: Array) -> list[Array]: ...
+
+    def decode(self, plans: Iterable[Plan]) -> list[Array]: ...

@@ -1,0 +1,158 @@
+"""The `.nic` container. docs/format.md is its specification."""
+
+import struct
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from imagecodecs import deflate_crc32 as crc32  # zlib's CRC-32, several times as fast
+
+from unspool.errors import InputError
+from unspool.sources import Source, source_bytes, source_name
+
+MAGIC = b"\x89NIC"
+VERSION = 1
+LATENT_PIXELS = 16  # A latent stands for a square of this many pixels a side,
+CELL_LATENTS = 4  # and a hyper-latent's cell for a square of this many latents.
+STEP_OCTAVE = 256  # The header holds log2 of the quantizer step in these units.
+MAX_TILE = 2048
+
+_FIXED = struct.Struct("<4sBBBB8sIIQIHHhHH")
+_CHUNK = struct.Struct("<4sI")
+_DTYPES = {8: np.dtype(np.uint8), 16: np.dtype(np.uint16)}
+_REMEDY = "Fetch or encode it again."
+
+
+class Header(NamedTuple):
+    """What a `.nic` file says about itself."""
+
+    shape: tuple[int, ...]  # (height, width) or (height, width, bands)
+    dtype: np.dtype
+    quality: float
+    identity: str  # of the weights that decode it
+    step: int
+    tile: int  # in pixels
+    lanes: int
+    groups: bytes  # how many bands each plane holds: 1 or 3
+    ranges: tuple[int, ...]  # low and high for each band in turn
+
+    @property
+    def height(self) -> int:
+        return self.shape[0]
+
+    @property
+    def width(self) -> int:
+        return self.shape[1]
+
+    @property
+    def bands(self) -> int:
+        return len(self.ranges) // 2
+
+
+class Bitstream(NamedTuple):
+    """A file whose header and index have been checked. Its tiles are checked as they are read."""
+
+    name: str
+    header: Header
+    data: memoryview
+    offsets: list[int]  # where each tile starts, and where the last one ends
+    checksums: tuple[int, ...]
+
+    def tile(self, number: int) -> memoryview:
+        coded = self.data[self.offsets[number] : self.offsets[number + 1]]
+        if crc32(coded) != self.checksums[number]:
+            raise InputError(f"{self.name} is damaged: tile {number} fails its checksum. {_REMEDY}")
+        return coded
+
+    def check_tiles(self) -> None:
+        for number in range(len(self.checksums)):
+            self.tile(number)
+
+
+def write(header: Header, tiles: Sequence[bytes], chunks: Iterable[tuple[bytes, bytes]] = ()) -> bytes:
+    index = [number for tile in tiles for number in (len(tile), crc32(tile))]
+    rest = header.groups + struct.pack(f"<{len(header.ranges)}H{len(index)}I", *header.ranges, *index)
+    rest += b"".join(_CHUNK.pack(tag, len(contents)) + contents for tag, contents in chunks)
+    header_length = _FIXED.size + len(rest) + 4
+    fixed = _FIXED.pack(
+        MAGIC,
+        VERSION,
+        8 * header.dtype.itemsize,
+        len(header.shape),
+        header.lanes,
+        bytes.fromhex(header.identity),
+        header.height,
+        header.width,
+        header_length + sum(map(len, tiles)),
+        header_length,
+        header.bands,
+        len(header.groups),
+        header.step,
+        round(1000 * header.quality),
+        header.tile,
+    )
+    return b"".join([fixed, rest, struct.pack("<I", crc32(fixed + rest)), *tiles])
+
+
+def parse(source: Source, name: str) -> Bitstream:
+    data = memoryview(source) if type(source) is bytes else source_bytes(source, name).data
+    size = len(data)
+    if not size or data[:4] != MAGIC[:size]:
+        found = f"it starts with {bytes(data[:4])!r}" if size else "it is empty"
+        raise InputError(f"{name} is not a .nic file: {found}. Encode images with `unspool encode` first.")
+    if size > 4 and data[4] != VERSION:
+        raise InputError(f"{name} has .nic version {data[4]}, not {VERSION}. Upgrade Unspool, unless it is damaged.")
+    if size < _FIXED.size:
+        raise InputError(f"{name} is truncated: its {size} bytes do not hold a header. {_REMEDY}")
+    fields = _FIXED.unpack_from(data)
+    bits, axes, lanes, identity, height, width, length, header_length, bands, planes, step, quality, tile = fields[2:]
+
+    if size < header_length <= length:
+        raise InputError(f"{name} is truncated: it has {size:,} of {length:,} bytes. {_REMEDY}")
+    end = header_length - 4
+    if not _FIXED.size <= end <= size - 4 or crc32(data[:end]) != int.from_bytes(data[end:header_length], "little"):
+        raise InputError(f"{name} is damaged: its header fails its checksum. {_REMEDY}")
+    if size != length:
+        fault = "is truncated" if size < length else "has trailing bytes"
+        raise InputError(f"{name} {fault}: it has {size:,} bytes and should have {length:,}. {_REMEDY}")
+
+    if bits not in _DTYPES or not (axes == 3 or (axes == 2 and bands == 1)) or not (height and width and bands):
+        raise _invalid(name, f"{height}x{width} pixels of {bands} {bits}-bit bands on {axes} axes")
+    if lanes not in (1, 2, 4, 8, 16, 32) or tile % 64 or not 0 < tile <= MAX_TILE or abs(step) > 8 * STEP_OCTAVE:
+        raise _invalid(name, f"{lanes} lanes, tile size {tile} and step {step}")
+    tiles = planes * -(-height // tile) * -(-width // tile)
+    position = _FIXED.size + planes + 4 * bands + 8 * tiles
+    if position > end:
+        raise _invalid(name, f"an index too short for {tiles:,} tiles")
+    groups = bytes(data[_FIXED.size : _FIXED.size + planes])
+    numbers = struct.unpack_from(f"<{2 * bands}H{2 * tiles}I", data, _FIXED.size + planes)
+    ranges = numbers[: 2 * bands]
+    if groups.strip(b"\1\3") or sum(groups) != bands:
+        raise _invalid(name, f"band groups that do not make {bands} bands")
+    for band in range(0, 2 * bands, 2):
+        if not ranges[band] <= ranges[band + 1] < 1 << bits:
+            raise _invalid(name, f"the value range {ranges[band : band + 2]}")
+    offsets = [header_length]
+    for tile_length in numbers[2 * bands :: 2]:
+        if tile_length < 4 * lanes:
+            raise _invalid(name, "a tile too short for its lanes")
+        offsets.append(offsets[-1] + tile_length)
+    if offsets[-1] != length:
+        raise _invalid(name, "tiles that do not fill the file")
+    while position + _CHUNK.size <= end:
+        position += _CHUNK.size + _CHUNK.unpack_from(data, position)[1]
+    if position != end:
+        raise _invalid(name, "a chunk that overruns the header")
+
+    shape = (height, width, bands)[:axes]
+    header = Header(shape, _DTYPES[bits], quality / 1000, identity.hex(), step, tile, lanes, groups, ranges)
+    return Bitstream(name, header, data, offsets, numbers[2 * bands + 1 :: 2])
+
+
+def read_header(source: Source, name: str | None = None) -> Header:
+    """Check a `.nic` file's header and length, and return what it says. No tile is read."""
+    return parse(source, name or source_name(source)).header
+
+
+def _invalid(name: str, found: str) -> InputError:
+    return InputError(f"{name} has an invalid header, with {found}. {_REMEDY}")

@@ -1,0 +1,129 @@
+"""The public face of the codec."""
+
+import os
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from unspool.codec.backend import Backend, Synthesize
+from unspool.codec.bitstream import LATENT_PIXELS, Header
+from unspool.codec.checkpoint import check_size, load_checkpoint
+from unspool.codec.encoder import Encoder
+from unspool.codec.layout import CANVAS_COLUMNS, Page, Plan
+from unspool.devices import Array, resolve_device, to_host
+from unspool.errors import InputError
+from unspool.limits import check_limit, limit
+from unspool.sources import Source, check_region, source_name
+
+Regions = Sequence[Sequence[int] | None] | None
+MAX_PLAN_IMAGES = 512
+
+
+class Codec:
+    """The learned, lossy image codec. One instance may be shared by threads.
+
+    Args:
+        checkpoint: A folder made by `unspool-export`, or None for the shipped weights.
+        device: "auto", "cpu" or "gpu". Images come back as NumPy arrays on the CPU, and as CuPy arrays on the GPU
+            that is current now. Files are the same format on both.
+        synthesize: Runs the synthesis graph somewhere else, such as in a Triton model.
+    """
+
+    def __init__(
+        self,
+        checkpoint: str | os.PathLike[str] | None = None,
+        device: str = "auto",
+        *,
+        synthesize: Synthesize | None = None,
+    ) -> None:
+        self.device = resolve_device(device)
+        self.checkpoint = load_checkpoint(checkpoint)
+        self._backend: Backend
+        if self.device == "gpu":
+            from unspool.codec.gpu import GpuBackend
+
+            self._backend = GpuBackend(self.checkpoint, synthesize)
+        else:
+            from unspool.codec.cpu import CpuBackend
+
+            self._backend = CpuBackend(self.checkpoint, synthesize)
+        self._encoder = Encoder(self.checkpoint, self._backend)
+
+    def encode(self, image: Array, quality: float = 3) -> bytes:
+        """Encode a uint8 or uint16 image, H,W or H,W,C, at a quality from 1.0 to 6.0."""
+        if hasattr(image, "__array_interface__") or (self.device == "cpu" and hasattr(image, "__cuda_array_interface__")):
+            image = to_host(image)
+        with self._backend.active():
+            return self._encoder.encode(image, quality)
+
+    def decode(self, data: Source, region: Sequence[int] | None = None) -> Array:
+        """Decode a file, or only its (top, left, height, width), to the shape and type that went in."""
+        return self.decode_batch([data], [region], [source_name(data)])[0]
+
+    def decode_batch(
+        self, sources: Sequence[Source], regions: Regions = None, names: Sequence[str] | None = None
+    ) -> list[Array]:
+        """Decode files of any sizes and qualities, each with an optional region and a name for error messages."""
+        with self._backend.active():
+            return self._backend.decode(self._plans(sources, regions, names, self._backend.batch_latents))
+
+    def verify(self, source: Source, name: str | None = None) -> Header:
+        """Check a file's structure, size, checksums and weights, without decoding it."""
+        return self.checkpoint.verify(source, name)
+
+    def expand(self, sources: Sequence[Source], regions: Regions = None) -> tuple[Array, Array]:
+        """The first half of decoding: the synthesis graph's `latents` and `inside`, on one canvas."""
+        plan, page = self._whole_canvas(sources, regions)
+        with self._backend.active():
+            symbols = self._backend.decode_tiles(plan)
+            symbols.check(plan)
+            return self._backend.gather(plan, symbols, page)
+
+    def assemble(self, sources: Sequence[Source], blocks: Array, regions: Regions = None) -> list[Array]:
+        """The second half: the images in the synthesis graph's output for `expand(sources, regions)`."""
+        plan, page = self._whole_canvas(sources, regions)
+        if blocks.shape != (1, 2 * page.rows, 2 * page.columns, 192):
+            raise InputError(f"blocks has shape {blocks.shape}, which does not belong to these files' canvas.")
+        xp = self._backend.xp
+        with self._backend.active():
+            output = xp.empty(plan.output_size, np.uint8)
+            self._backend.scatter(plan, page, xp.ascontiguousarray(xp.asarray(blocks), np.float16), output)
+            return self._backend.views(plan, output)
+
+    def _whole_canvas(self, sources: Sequence[Source], regions: Regions) -> tuple[Plan, Page]:
+        plans = list(self._plans(sources, regions, None, None))
+        if not plans:
+            raise InputError("There are no files; give at least one.")
+        [page] = self._backend.pages(plans[0], single=True)
+        if page.rows > self.checkpoint.canvas_rows and self.device == "gpu":
+            raise InputError(
+                f"The image is too large to synthesize in one step: it needs a canvas {page.rows * LATENT_PIXELS:,} "
+                f"pixels tall, and the limit is {self.checkpoint.canvas_rows * LATENT_PIXELS:,} by "
+                f"{CANVAS_COLUMNS * LATENT_PIXELS:,} for all bands together. Use compress and decompress instead."
+            )
+        return plans[0], page
+
+    def _plans(
+        self, sources: Sequence[Source], regions: Regions, names: Sequence[str] | None, latents: int | None
+    ) -> Iterator[Plan]:
+        """Plan lazily, so that the GPU decodes one plan while the host parses the next."""
+        if isinstance(sources, str | bytes | bytearray | memoryview | os.PathLike):
+            raise InputError("A batch is a list of files; use decode for one file.")
+        check_limit("batch", len(sources), "The batch")
+        for kind, given in (("regions", regions), ("names", names)):
+            if given is not None and len(given) != len(sources):
+                raise InputError(f"There are {len(sources)} files and {len(given)} {kind}; give one for each file.")
+        most_pixels, most_bands = limit("pixels"), limit("bands")
+        plan = Plan(self.checkpoint.halo)
+        for index, source in enumerate(sources):
+            stream = self.checkpoint.open(source, source_name(source, index) if names is None else names[index])
+            header = stream.header
+            region = check_region(None if regions is None else regions[index], *header.shape[:2], stream.name)
+            if region[2] * region[3] * header.bands > most_pixels or header.bands > most_bands:
+                check_size(region[2], region[3], header.bands, stream.name)
+            plan.add(stream, region)
+            if latents and (plan.tiles.latents >= latents or len(plan.images) >= MAX_PLAN_IMAGES):
+                yield plan
+                plan = Plan(self.checkpoint.halo)
+        if plan.images:
+            yield plan

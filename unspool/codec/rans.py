@@ -1,0 +1,71 @@
+"""Interleaved rANS on the CPU. kernels/rans.cu codes the same bytes."""
+
+import numba
+import numpy as np
+
+LOWEST_STATE = 1 << 24
+
+
+@numba.njit(cache=True, nogil=True)
+def decode(
+    coded: np.ndarray,
+    cursor: int,
+    states: np.ndarray,
+    values: np.ndarray,
+    starts: np.ndarray,
+    entries: np.ndarray,
+    shortcuts: np.ndarray,
+) -> int:
+    """Replace each table number in `values` with its symbol, and return the cursor. Past its end, `coded` repeats
+    its last byte, and the caller finds the cursor out of place."""
+    last, lane_mask = len(coded) - 1, len(states) - 1
+    for index in range(len(values)):
+        table, state = values[index], states[index & lane_mask]
+        slot = state & 0xFFFF
+        first = starts[table]
+        place = np.int64(shortcuts[table, slot >> 8])
+        entry = np.int64(entries[first + place])
+        while slot >= (entry & 0xFFFF) + (entry >> 16):
+            place += 1
+            entry = np.int64(entries[first + place])
+        state = (entry >> 16) * (state >> 16) + slot - (entry & 0xFFFF)
+        for _ in range(2):
+            if state < LOWEST_STATE:
+                state = state << 8 | np.int64(coded[min(cursor, last)])
+                cursor += 1
+        states[index & lane_mask] = state
+        if first + place + 1 == starts[table + 1]:
+            values[index] = np.int64(coded[min(cursor, last)]) | np.int64(coded[min(cursor + 1, last)]) << 8
+            cursor += 2
+        else:
+            values[index] = (place + 1 >> 1) if place & 1 else -(place >> 1)
+    return cursor
+
+
+@numba.njit(cache=True, nogil=True)
+def encode(
+    coded: np.ndarray,
+    cursor: int,
+    states: np.ndarray,
+    symbols: np.ndarray,
+    tables: np.ndarray,
+    starts: np.ndarray,
+    entries: np.ndarray,
+) -> int:
+    """Write the symbols backwards from `cursor`, at most four bytes each, and return the cursor."""
+    lane_mask = len(states) - 1
+    for index in range(len(symbols) - 1, -1, -1):
+        symbol, table, state = np.int64(symbols[index]), tables[index], states[index & lane_mask]
+        escape = starts[table + 1] - 1
+        place = min(starts[table] + (2 * symbol - 1 if symbol > 0 else -2 * symbol), escape)
+        if place == escape:
+            cursor -= 2
+            coded[cursor], coded[cursor + 1] = symbol & 0xFF, symbol >> 8 & 0xFF
+        entry = np.int64(entries[place])
+        frequency = entry >> 16
+        while state >= frequency << 16:
+            cursor -= 1
+            coded[cursor] = state & 0xFF
+            state >>= 8
+        states[index & lane_mask] = (state // frequency << 16) + state % frequency + (entry & 0xFFFF)
+    return cursor
