@@ -60,6 +60,10 @@ class NalSyntax:
         all_intra = b"\x88"  # first_mb_in_slice 0, slice_type 7
         return any(self._kind(unit) == 5 or (self._kind(unit) == 1 and unit[1:2] == all_intra) for unit in units)
 
+    def is_skipped_after_seek(self, units: list[bytes]) -> bool:
+        """An HEVC frame that leads its keyframe and refers to the group before (RASL)."""
+        return not self._is_h264 and any(self._kind(unit) in (8, 9) for unit in units)
+
     def is_b_frame(self, units: list[bytes]) -> bool:
         """For H.264: first_mb_in_slice is 0 and slice_type is 1 or 6."""
         starts = [unit[1] for unit in units if self._kind(unit) == 1 and len(unit) > 1]

@@ -112,7 +112,7 @@ class Clip:
 
     def _display_time(self, number: int) -> int:
         if number not in self._display_times:
-            packet = next(self.reader.packets(number, keep=True), None)
+            packet = next(self.reader.packets(number, number, keep=True), None)
             if packet is None or packet.pts is None:
                 raise self.reader.truncated()
             self._display_times[number] = packet.pts

@@ -37,6 +37,4 @@ def frame_source(
             indices, seconds = (chosen, None) if by == "indices" else (None, chosen)
             yield read_frames(clips, indices, seconds=seconds, size=size, rotate=rotate, device=device)
 
-    # On its own stream (-1), DALI finishes its copy before the arrays are freed.
-    copying = {"cuda_stream": -1} if device == "gpu" else {}
-    return fn.external_source(epoch, cycle="raise", device=device, layout="FHWC", dtype=types.UINT8, **copying)
+    return fn.external_source(epoch, cycle="raise", device=device, layout="FHWC", dtype=types.UINT8)

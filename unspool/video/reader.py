@@ -62,16 +62,18 @@ class Reader:
 
     def packets(self, first: int = 0, last: int | None = None, *, keep: bool = False) -> Iterator[Packet]:
         """Packets `first` to `last` inclusive. With `keep`, asking for them again needs no second read."""
-        number = first
-        while last is None or number <= last:
-            packet = self._kept.get(number) or self._read(number)
-            if packet is None:
-                return
-            if keep and number not in self._kept and self._kept_bytes < KEPT_BYTES:
-                self._kept[number] = packet
+        unread = first
+        while unread in self._kept and (last is None or unread <= last):
+            unread += 1
+        # Seeking resets the decoder, so it is done before the first packet is handed out.
+        packet = self._read(unread) if last is None or unread <= last else None
+        yield from [self._kept[number] for number in range(first, unread)]
+        while packet:
+            if keep and self._kept_bytes < KEPT_BYTES:
+                self._kept[packet.number] = packet
                 self._kept_bytes += packet.data.size
             yield packet
-            number += 1
+            packet = None if packet.number == last else self._read(packet.number + 1)
 
     def decode(self, packets: Iterable[Packet]) -> Iterator[av.VideoFrame]:
         """Decode from a clean state. Each frame's `pts` is the number of the packet it came from."""

@@ -77,9 +77,9 @@ def _from_packets(reader: Reader, appearance: Appearance) -> Timeline | None:
     rows = []
     for packet in reader.packets(keep=True):
         data = packet.data
-        if data.is_corrupt:
+        if data.is_corrupt and reader.container_name != "mpegts":  # There it also marks where recordings were joined.
             raise InputError(f"{reader.name} is truncated or damaged at packet {packet.number}. Copy the file again.")
-        if packet.pts is None:
+        if packet.pts is None or data.is_corrupt:
             return None
         visible = not data.is_discard and not is_hidden(reader.codec, memoryview(data))
         earliest = packet.pts if data.dts is None else min(packet.pts, data.dts)

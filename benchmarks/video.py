@@ -1,0 +1,283 @@
+"""Random frames from batches of H.264 clips: speed beside the peers, long clips, and memory over many batches.
+
+python -m benchmarks.video [speed] [long] [soak]
+"""
+
+import argparse
+import ctypes
+import functools
+import io
+import logging
+import os
+import tempfile
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import av
+import numpy as np
+import psutil
+import skimage.data
+
+from benchmarks.measure import save, seconds, spread
+from unspool import read_frames
+from unspool.devices import array_module, resolve_device, to_host
+
+FPS = 30
+WANTED = 4
+PEER_THREADS = 16
+RANDOM = np.random.default_rng(0)
+
+
+def make_clip(seed: int, height: int, b_frames: int) -> bytes:
+    """One second of a pan across photographs, with one keyframe."""
+    width = height * 16 // 9
+    photo = (skimage.data.astronaut, skimage.data.coffee, skimage.data.chelsea)[seed % 3]()
+    scene = np.pad(np.roll(photo, 37 * seed, 1), ((0, height), (0, width), (0, 0)), "symmetric")
+    file = io.BytesIO()
+    with av.open(file, "w", "mp4") as output:
+        stream = output.add_stream("libx264", FPS, options={"preset": "veryfast", "bf": str(b_frames)})
+        context = stream.codec_context
+        context.height, context.width, context.thread_count = height, width, 1
+        for step in range(FPS):
+            left = step * (2 + seed % 5)
+            view = np.ascontiguousarray(scene[step : step + height, left : left + width])
+            output.mux(stream.encode(av.VideoFrame.from_ndarray(view).reformat(format="yuv420p", threads=1)))
+        output.mux(stream.encode())
+    return file.getvalue()
+
+
+def make_clips(count: int, height: int, b_frames: int) -> list[bytes]:
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        return list(pool.map(lambda seed: make_clip(seed, height, b_frames), range(count)))
+
+
+def join_clips(clips: list[bytes], length: int, path: Path) -> Path:
+    """Repeat the clips for `length` seconds, without encoding again."""
+    with av.open(str(path), "w") as output, av.open(io.BytesIO(clips[0])) as first:
+        stream = output.add_stream_from_template(first.streams.video[0])
+        for second in range(length):
+            with av.open(io.BytesIO(clips[second % len(clips)]), options={"skip_frame": "all"}) as source:
+                for packet in source.demux(video=0):
+                    if packet.size:
+                        shift = second * packet.time_base.denominator // packet.time_base.numerator
+                        packet.pts, packet.dts, packet.stream = packet.pts + shift, packet.dts + shift, stream
+                        output.mux(packet)
+    return path
+
+
+def choose(clips: int, frames: int = FPS, wanted: int = WANTED) -> list[list[int]]:
+    return [sorted(RANDOM.choice(frames, wanted, replace=False).tolist()) for _ in range(clips)]
+
+
+def pyav_reader() -> Callable[..., Any]:
+    pool = ThreadPoolExecutor(PEER_THREADS)
+
+    def read(clip: bytes, indices: list[int]) -> np.ndarray:
+        frames = []
+        with av.open(io.BytesIO(clip)) as container:
+            container.streams.video[0].codec_context.thread_count = 1
+            for index, frame in zip(range(indices[-1] + 1), container.decode(video=0), strict=False):
+                if index in indices:
+                    frames.append(frame.to_ndarray(format="rgb24", threads=1))
+        return np.stack(frames)
+
+    return lambda clips, indices: list(pool.map(read, clips, indices))
+
+
+def dali_reader(device: str, batch: int, threads: int) -> Callable[..., Any]:
+    from nvidia.dali import fn, pipeline_def
+
+    @pipeline_def(
+        batch_size=batch, num_threads=threads, device_id=0 if device == "gpu" else None, prefetch_queue_depth=1
+    )
+    def stock() -> Any:
+        encoded, indices = fn.external_source(name="encoded"), fn.external_source(name="indices")
+        return fn.decoders.video(encoded, frames=indices, device="mixed" if device == "gpu" else "cpu")
+
+    pipeline = stock()
+
+    def read(clips: list[bytes], indices: list[list[int]]) -> Any:
+        [frames] = pipeline.run(
+            encoded=[np.frombuffer(clip, np.uint8) for clip in clips], indices=list(np.array(indices, np.int32))
+        )
+        if device == "gpu":
+            array_module(device).cuda.runtime.deviceSynchronize()
+        return frames
+
+    return read
+
+
+@functools.cache
+def _nvml() -> tuple[Any, Any]:
+    import pynvml
+
+    pynvml.nvmlInit()
+    return pynvml, pynvml.nvmlDeviceGetHandleByIndex(0)
+
+
+def nvdec_percent(device: str) -> float:
+    return _nvml()[0].nvmlDeviceGetDecoderUtilization(_nvml()[1])[0] if device == "gpu" else 0
+
+
+def megabytes(device: str) -> tuple[float, float]:
+    """In use on the host and on the GPU."""
+    gpu = _nvml()[0].nvmlDeviceGetMemoryInfo(_nvml()[1]).used if device == "gpu" else 0
+    return round(psutil.Process().memory_info().rss / 1e6, 1), round(gpu / 1e6, 1)
+
+
+@contextmanager
+def sampling(probe: Callable[[], Any], interval: float) -> Iterator[list[Any]]:
+    samples, done = [probe()], threading.Event()
+
+    def watch() -> None:
+        while not done.wait(interval):
+            samples.append(probe())
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        yield samples
+    finally:
+        done.set()
+        watcher.join()
+
+
+def attempt(case: Callable[..., dict[str, Any]], *arguments: Any) -> dict[str, Any]:
+    try:
+        return case(*arguments)
+    except Exception as error:
+        return {"error": " ".join(repr(error).split())[:300]}
+
+
+def throughput(make: Callable[[], Any], clips: list[bytes], device: str, duration: float) -> dict[str, Any]:
+    read = make()
+    [first] = seconds(lambda: read(clips, choose(len(clips))), runs=1, warmup=0)
+    times: list[float] = []
+    cpu = time.process_time()
+    with sampling(lambda: nvdec_percent(device), 0.1) as busy:
+        while sum(times) < duration or len(times) < 3:
+            times += seconds(lambda: read(clips, choose(len(clips))), runs=1, warmup=0)
+    return {
+        "clips_per_s": spread([len(clips) / each for each in times]),
+        "nvdec_percent": float(np.median(busy[len(busy) // 2 :])),  # NVML's reading lags.
+        "cpu_cores": round((time.process_time() - cpu) / sum(times), 1),
+        "first_batch_s": round(first, 2),
+    }
+
+
+def agreement(clips: list[bytes], device: str) -> dict[str, Any]:
+    """The timed path gives PyAV's pixels, and the log says which decoder made them."""
+    indices, decoders = choose(len(clips)), Counter[str]()
+    log = logging.getLogger("unspool.video")
+    log.setLevel(logging.DEBUG)
+    log.addFilter(count := lambda record: decoders.update([record.getMessage().partition(": ")[2]]))
+    try:
+        pairs = zip(read_frames(clips, indices, device=device), pyav_reader()(clips, indices), strict=True)
+    finally:
+        log.removeFilter(count)
+        log.setLevel(logging.NOTSET)
+    worst = max(int(np.abs(to_host(ours).astype(np.int16) - theirs).max()) for ours, theirs in pairs)
+    return {"worst_difference_from_pyav": worst, "decoders": dict(decoders)}
+
+
+def speed(clips: list[bytes], args: argparse.Namespace) -> dict[str, Any]:
+    readers = {
+        f"unspool, {args.device}": lambda: functools.partial(read_frames, device=args.device),
+        "unspool, cpu": lambda: functools.partial(read_frames, device="cpu"),
+        f"PyAV, {PEER_THREADS} threads": pyav_reader,
+        **{f"stock DALI, {n} threads": functools.partial(dali_reader, args.device, len(clips), n) for n in (4, 16)},
+    }
+    durations = dict.fromkeys(readers, args.seconds / 2) | {f"unspool, {args.device}": args.seconds}
+    results = {name: attempt(throughput, make, clips, args.device, durations[name]) for name, make in readers.items()}
+    results["check"] = attempt(agreement, clips, args.device)
+    # Here every frame is a reference frame, so none can be skipped.
+    plain = make_clips(len(clips), args.height, b_frames=0)
+    for name in (f"unspool, {args.device}", "stock DALI, 16 threads"):
+        results[f"no B-frames: {name}"] = attempt(throughput, readers[name], plain, args.device, args.seconds / 2)
+    return results
+
+
+def cost(read: Callable[[], Any], device: str, runs: int) -> dict[str, Any]:
+    times = seconds(read, runs=runs)
+    ctypes.CDLL(None).malloc_trim(0)
+    with sampling(lambda: megabytes(device), 0.002) as used:
+        read()
+    host, gpu = (np.max(used, axis=0) - used[0]).round(1).tolist()
+    return {"ms": spread([1000 * each for each in times]), "added_host_mb": host, "added_gpu_mb": gpu}
+
+
+def long(clips: list[bytes], args: argparse.Namespace) -> dict[str, Any]:
+    def read(source: Any, *, unseen: bool = False) -> None:
+        if unseen:
+            source.touch()  # A file that has changed is surveyed again.
+        read_frames([source], choose(1, args.long_seconds * FPS), device=args.device)
+
+    with tempfile.TemporaryDirectory() as folder:
+        mp4, mkv = (join_clips(clips, args.long_seconds, Path(folder, f"long.{kind}")) for kind in ("mp4", "mkv"))
+        data = mp4.read_bytes()
+        cases = {
+            "4 short clips, 4 frames each": lambda: read_frames(clips[:4], choose(4), device=args.device),
+            "4 short clips, 1 frame each": lambda: read_frames(clips[:4], choose(4, wanted=1), device=args.device),
+            "long MP4, bytes": lambda: read(data),
+            "long MP4, new path": lambda: read(mp4, unseen=True),
+            "long MP4, known path": lambda: read(mp4),
+            "long Matroska, new path": lambda: read(mkv, unseen=True),
+            "long Matroska, known path": lambda: read(mkv),
+        }
+        results = {name: attempt(cost, case, args.device, 9) for name, case in cases.items()}
+    return results | {"long clip": {"seconds": args.long_seconds, "mb": round(len(data) / 1e6)}}
+
+
+def soak(clips: list[bytes], args: argparse.Namespace) -> dict[str, Any]:
+    results = {}
+    for batch in range(1, args.batches + 1):
+        chosen = [clips[index] for index in RANDOM.integers(len(clips), size=RANDOM.integers(1, args.soak_clips + 1))]
+        read_frames(chosen, choose(len(chosen)), device=args.device)
+        if batch % max(1, args.batches // 5) == 0:
+            results[f"after {batch} batches"] = dict(zip(("host_mb", "gpu_mb"), megabytes(args.device), strict=True))
+    return results
+
+
+def main() -> None:
+    parts = {"speed": speed, "long": long, "soak": soak}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all by default")
+    parser.add_argument("--device", default="auto", type=resolve_device)
+    parser.add_argument("--clips", type=int, default=24)
+    parser.add_argument("--height", type=int, default=720)
+    parser.add_argument("--seconds", type=float, default=3, help="how long to time read_frames; peers get half")
+    parser.add_argument("--long-seconds", type=int, default=600)
+    parser.add_argument("--batches", type=int, default=1000)
+    parser.add_argument("--soak-clips", type=int, default=4, help="the most clips in one of the soak's batches")
+    args = parser.parse_args()
+    if unknown := set(args.parts) - set(parts):
+        parser.error(f"there is no part called {unknown.pop()}")
+
+    clips = make_clips(args.clips, args.height, b_frames=3)
+    results = {}
+    for name in args.parts or parts:
+        results[name] = attempt(parts[name], clips, args)
+        save(
+            f"video-{name}",
+            {"settings": vars(args), "clip_kb": sum(map(len, clips)) // len(clips) // 1000, **results[name]},
+        )
+    for name, cases in results.items():
+        print(f"\n{name}")
+        for case, figures in cases.items():
+            if isinstance(figures, dict):
+                medians = {
+                    key: value.get("median", value) if isinstance(value, dict) else value
+                    for key, value in figures.items()
+                }
+                figures = "  ".join(f"{key} {value}" for key, value in medians.items())
+            print(f"  {case:38}{figures}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,137 @@
+import io
+import wave
+
+import av
+import pytest
+
+from tests.video.clips import encode, numbers, remux
+from unspool import InputError, read_frames
+from unspool.video import describe_clip
+
+
+@pytest.mark.parametrize("index", [40, -41, 2**70])
+def test_index_out_of_range(index, device):
+    with pytest.raises(InputError, match=f"input 1 has 40 frames, so index {index} "):
+        read_frames([encode(), encode()], [[0], [3, index]], device=device)
+    assert numbers(read_frames([encode()], [[3]], device=device)[0]) == [3]
+
+
+@pytest.mark.parametrize("time", [-0.1, 1.34, 1e300])
+def test_time_out_of_range(time):
+    with pytest.raises(InputError, match=r"walk has 40 frames and lasts 1\.333 s"):
+        read_frames([encode()], seconds=[[time]], names=["walk"], device="cpu")
+
+
+@pytest.mark.parametrize(
+    "name, options",
+    [
+        ("index-last.mp4", {}),
+        ("index-first.mp4", {"movflags": "faststart"}),
+        ("fragments.mp4", {"movflags": "frag_keyframe+empty_moov"}),
+        ("whole.mkv", {}),
+        ("live.mkv", {"live": "1"}),
+        ("old.avi", {"bitstream_filter": "h264_mp4toannexb"}),
+        ("broadcast.ts", {}),
+        ("disc.m2ts", {}),
+    ],
+)
+def test_truncated_file(name, options, device, tmp_path):
+    path = remux(encode(), tmp_path / name, **options)
+    whole = path.read_bytes()
+    assert numbers(read_frames([path], [[-1]], device=device)[0]) == [39]
+    for share in (0.55, 0.8, 0.95):
+        path.write_bytes(whole[: int(len(whole) * share) | 1])
+        with pytest.raises(InputError, match=f"{name} is truncated"):
+            read_frames([path], [[0]], device=device)
+
+
+def test_truncated_file_gives_its_frame_count(tmp_path):
+    whole = remux(encode(), tmp_path / "clip.mp4", movflags="faststart").read_bytes()
+    with pytest.raises(InputError, match=r"the input is truncated.* 40 frames"):
+        describe_clip(whole[:-1])
+    assert describe_clip(whole + b"a camera's own trailer").frames == 40
+
+
+def test_stream_that_ends_in_mid_frame(device):
+    clip = encode("libx264", "mpegts", params="keyint=1", count=4)
+    with pytest.raises(InputError, match="truncated or damaged"):
+        read_frames([clip[: -188 * 2]], [[-1]], device=device)
+
+
+def test_damaged_frame_is_not_concealed(tmp_path):
+    def damage(packets):
+        data = memoryview(packets[12])
+        data[len(data) // 2 :] = bytes(len(data) - len(data) // 2)
+        return packets
+
+    clip = remux(encode(), tmp_path / "damaged.mp4", edit=damage)
+    with pytest.raises(InputError, match=r"damaged\.mp4 has 40 frames, but .* frame 16 cannot"):
+        read_frames([clip], [[16]], device="cpu")
+    assert numbers(read_frames([clip], [[3, 30]], device="cpu")[0]) == [3, 30]
+
+
+def test_files_without_video(device, tmp_path):
+    sound = io.BytesIO()
+    with wave.open(sound, "wb") as output:
+        output.setparams((1, 2, 8000, 0, "NONE", ""))
+        output.writeframes(bytes(16000))
+    with av.open(io.BytesIO(sound.getvalue())) as source, av.open(str(tmp_path / "sound.mkv"), "w") as output:
+        stream = output.add_stream("flac", 8000, layout="mono")
+        for frame in [*source.decode(audio=0), None]:
+            output.mux(stream.encode(frame))
+    with pytest.raises(InputError, match=r"sound\.mkv has no video"):
+        read_frames([tmp_path / "sound.mkv"], [[0]], device=device)
+    for data in (b"", b"not a clip" * 100, sound.getvalue()):
+        with pytest.raises(InputError, match="input 0 is truncated or is not a video"):
+            read_frames([data], [[]], device=device)
+    for path in (tmp_path / "absent.mp4", tmp_path):
+        with pytest.raises(InputError, match="cannot be read"):
+            read_frames([path], [[0]], device=device)
+
+
+def test_playlist_is_not_followed(tmp_path):
+    (tmp_path / "other.mp4").write_bytes(encode())
+    (tmp_path / "list.mp4").write_text("ffconcat version 1.0\nfile other.mp4\n")
+    with pytest.raises(InputError, match="not a video"):
+        describe_clip(tmp_path / "list.mp4")
+
+
+def test_tags_in_a_legacy_encoding():
+    assert describe_clip(encode().replace(b"Lavf", b"L\xe9\xe8f")).frames == 40
+
+
+def test_slanted_clip(tmp_path):
+    clip = remux(encode(), tmp_path / "slanted.mp4", prepare=lambda stream: stream.set_display_rotation(30))
+    with pytest.raises(InputError, match="rotate=False"):
+        read_frames([clip], [[1]], device="cpu")
+    assert numbers(read_frames([clip], [[1]], rotate=False, device="cpu")[0]) == [1]
+
+
+@pytest.mark.parametrize(
+    "arguments, message",
+    [
+        ({"clips": "clip.mp4", "indices": [[0]]}, "must be a list"),
+        ({"clips": [3], "indices": [[0]]}, "input 0 is a int"),
+        ({}, "either indices or seconds"),
+        ({"indices": [[0]], "seconds": [[0]]}, "either indices or seconds"),
+        ({"indices": [[0], [1]]}, "length 2, but there are 1 clips"),
+        ({"indices": [0]}, "one list for each clip"),
+        ({"indices": [[1.0]]}, "not an integer"),
+        ({"indices": [[True]]}, "not an integer"),
+        ({"indices": [range(10**12)]}, "UNSPOOL_MAX_FRAMES"),
+        ({"seconds": [[float("nan")]]}, "not a time"),
+        ({"indices": [[0]], "size": 224}, "two positive integers"),
+        ({"indices": [[0]], "size": (0, 4)}, "two positive integers"),
+        ({"indices": [[0]], "size": (10**6, 10**6)}, "UNSPOOL_MAX_PIXELS"),
+        ({"indices": [[0]], "names": []}, "names is of length 0"),
+    ],
+)
+def test_bad_arguments(arguments, message):
+    with pytest.raises(InputError, match=message):
+        read_frames(**{"clips": [encode()], "device": "cpu"} | arguments)
+
+
+def test_frame_over_the_pixel_limit(monkeypatch):
+    monkeypatch.setenv("UNSPOOL_MAX_PIXELS", "1000")
+    with pytest.raises(InputError, match="40,960 pixels"):
+        describe_clip(encode())

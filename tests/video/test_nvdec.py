@@ -1,0 +1,80 @@
+"""The other tests pass whichever decoder ran. These show that it was NVDEC."""
+
+import logging
+
+import numpy as np
+import pytest
+
+from tests.video.clips import assert_close, encode, played
+from unspool import read_frames
+
+pytestmark = pytest.mark.gpu
+
+ROWS = [[39, 0, 17], [11], [12, 25], list(range(40)), [23, 35]]
+
+
+@pytest.fixture
+def decoders_used(caplog):
+    """Check frames from all over a clip, and return what the log says of who decoded them."""
+
+    def read(clip):
+        caplog.clear()
+        with caplog.at_level(logging.DEBUG, "unspool.video"):
+            batch = read_frames([clip] * len(ROWS), ROWS, names=["clip"] * len(ROWS), device="gpu")
+        expected = played(clip)
+        for frames, row in zip(batch, ROWS, strict=True):
+            assert_close(frames, expected[row])
+        return {record.getMessage() for record in caplog.records if record.name == "unspool.video"}
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "codec, container, options",
+    [
+        ("libx264", "mp4", {}),
+        ("libx264", "matroska", {"size": (270, 482)}),
+        ("libx264", "mp4", {"matrix": "ITU709", "full_range": True}),
+        ("libx265", "mp4", {}),
+        ("libx265", "mp4", {"pixel_format": "yuv420p10le"}),
+        ("libvpx-vp9", "webm", {}),
+        ("libvpx-vp9", "mp4", {"pixel_format": "yuv420p10le"}),
+    ],
+)
+def test_common_codecs(codec, container, options, decoders_used):
+    assert decoders_used(encode(codec, container, **options)) == {"clip: decoded on NVDEC"}
+
+
+@pytest.mark.parametrize(
+    "encoder, codec, pixel_format",
+    [("libsvtav1", "av1", "yuv420p"), ("libx264", "h264", "yuv420p10le"), ("libx265", "hevc", "yuv444p")],
+)
+def test_formats_that_only_some_gpus_have(encoder, codec, pixel_format, decoders_used):
+    from unspool.video import nvdec, surfaces
+
+    [message] = decoders_used(encode(encoder, pixel_format=pixel_format))
+    supported = nvdec.capabilities(0, codec, surfaces.LAYOUTS[pixel_format])["supported"]
+    assert ("decoded on NVDEC" if supported else "this GPU does not decode") in message
+
+
+def test_fallback_says_why(decoders_used):
+    [message] = decoders_used(encode("libx265", size=(32, 64)))
+    assert message == "clip: decoding on the CPU, because this GPU does not decode hevc at 64x32"
+
+
+def test_one_session_serves_clip_after_clip():
+    from unspool.video.nvdec import POOL
+
+    clips = [encode(crf=crf) for crf in ("10", "30")]  # They differ in their picture parameters too.
+    POOL.trim(0)
+    sessions = []
+    for index in np.random.default_rng(0).integers(40, size=12).tolist():
+        clip = clips[len(sessions) % 2]
+        assert_close(read_frames([clip], [[index]], device="gpu")[0], played(clip)[[index]])
+        sessions.extend(POOL._idle)
+    assert sessions == sessions[:1] * 12
+
+
+def test_clips_of_one_size_that_need_more_reference_frames(decoders_used):
+    for params in ("ref=1:bframes=0", "ref=16:keyint=40"):
+        assert decoders_used(encode(params=params)) == {"clip: decoded on NVDEC"}

@@ -1,0 +1,154 @@
+"""Decoding to GPU memory: on NVDEC where it gives the right pixels, and otherwise on the CPU."""
+
+import functools
+import logging
+import threading
+from collections.abc import Iterator
+
+import cupy
+import numpy as np
+
+from unspool.devices import Array
+from unspool.video import kernels, nvdec, software
+from unspool.video.appearance import Orientation
+from unspool.video.bitstream import is_hidden, with_start_codes
+from unspool.video.canvas import Canvas
+from unspool.video.clip import Clip, Run
+from unspool.video.nvdec import Format, Unsuitable
+from unspool.video.surfaces import LAYOUTS, LUMA_WEIGHTS, Layout
+from unspool.video.truncation import records_packet_lengths
+
+log = logging.getLogger("unspool.video")
+
+THREADS_AN_ENGINE = 2  # One parses and converts while the engine works for the other.
+
+
+class DeviceCanvas(Canvas):
+    def _allocate(self, shape: tuple[int, ...]) -> Array:
+        array = cupy.empty(shape, np.uint8)
+        # The memory may come from an array that earlier work on this stream still uses.
+        self.ready = cupy.cuda.get_current_stream().record()
+        return array
+
+    def put(self, frame: int, pixels: Array) -> None:
+        """Take a frame's H,W,3 pixels, as stored, from the host or the GPU."""
+        if isinstance(pixels, np.ndarray):
+            pixels = cupy.asarray(np.ascontiguousarray(pixels))
+        for slot in self.slots[frame]:
+            kernels.resample(self.orientation.apply(pixels), self.array[slot])
+
+
+class GpuBackend:
+    """Made in the calling thread, whose device and stream it then uses in the workers."""
+
+    def __init__(self) -> None:
+        self._gpu = cupy.cuda.runtime.getDevice()
+        self._stream = cupy.cuda.get_current_stream()
+        kernels.compile_kernels()
+        engines = nvdec.capabilities(self._gpu, "h264", LAYOUTS["yuv420p"])["num_decoder_engines"]
+        self.threads = max(8, THREADS_AN_ENGINE * engines)
+
+    def canvas(self, frames: list[int], size: tuple[int, int], orientation: Orientation) -> Canvas:
+        cupy.cuda.runtime.setDevice(self._gpu)
+        with self._stream:
+            return DeviceCanvas(frames, size, orientation)
+
+    def decode(self, clip: Clip, runs: list[Run], canvas: DeviceCanvas) -> None:
+        cupy.cuda.runtime.setDevice(self._gpu)
+        for run in runs:
+            try:
+                _decode_on_nvdec(self._gpu, clip, run, canvas)
+                log.debug("%s: decoded on NVDEC", clip.name)
+            except Unsuitable as reason:
+                log.info("%s: decoding on the CPU, because %s", clip.name, str(reason))
+                with self._stream:
+                    software.decode_run(clip, run, canvas.put)
+                self._stream.synchronize()
+
+
+class _Trial:
+    """Whether NVDEC matches FFmpeg on a format. Its wrapper misplaces some, such as frames cropped at the top."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.passed: bool | None = None
+
+
+@functools.lru_cache(maxsize=4096)
+def _trial(form: Format) -> _Trial:
+    return _Trial()
+
+
+def _decode_on_nvdec(gpu: int, clip: Clip, run: Run, canvas: DeviceCanvas) -> None:
+    form = _format(gpu, clip, run)
+    nvdec.check_supported(form)
+    trial = _trial(form)
+    with trial.lock:
+        if trial.passed is None:
+            trial.passed = _matches_software(form, clip, run)
+    if trial.passed is False:
+        raise Unsuitable("NVDEC's pixels differ from FFmpeg's for this format")
+    matrix = _rgb_matrix(gpu, form.layout, clip.appearance.matrix, clip.appearance.full_range)
+    with nvdec.POOL.borrow(form) as session:
+        session.stream.wait_event(canvas.ready)
+        for number, surface in session.decode(_pictures(form, clip, run)):
+            if number in run.wanted:
+                kernels.yuv_to_rgb(surface, form.layout.sample_bytes, form.layout.subsampled, matrix, session.rgb)
+                canvas.put(run.wanted[number], session.rgb)
+
+
+def _format(gpu: int, clip: Clip, run: Run) -> Format:
+    reader, look = clip.reader, clip.appearance
+    if reader.codec not in nvdec.CODECS or look.pixel_format not in LAYOUTS or look.matrix not in LUMA_WEIGHTS:
+        raise Unsuitable(f"it is {reader.codec} in {look.pixel_format} with colour matrix {look.matrix}")
+    if look.height % 2 or look.width % 2:
+        raise Unsuitable("its size is odd")
+    if clip.timeline.origin == "decoder":
+        raise Unsuitable("only decoding all of it tells which frame is which")
+    if run.last == clip.timeline.packet_count - 1 and not records_packet_lengths(reader.container_name):
+        raise Unsuitable("its last packet may be cut short, which NVDEC would conceal")
+    headers = reader.syntax.sequence_headers(reader.syntax.parameter_sets) if reader.syntax else {reader.extradata}
+    return Format(gpu, reader.codec, look.height, look.width, LAYOUTS[look.pixel_format], frozenset(headers))
+
+
+def _matches_software(form: Format, clip: Clip, run: Run) -> bool | None:
+    """Both decoders are bit-exact, so one frame is compared exactly. A match on a flat frame settles nothing."""
+    packet = min(run.wanted)
+    short_run = Run(run.first, packet, {packet: run.wanted[packet]})
+    [(_, frame)] = software.wanted_frames(clip, short_run)
+    if (frame.height, frame.width, LAYOUTS.get(frame.format.name)) != (form.height, form.width, form.layout):
+        raise Unsuitable("its format changes along the way")
+    samples = form.layout.pack(frame)
+    with nvdec.POOL.borrow(form) as session:
+        surfaces = session.decode(_pictures(form, clip, short_run))
+        matches = [session.holds(surface, samples) for number, surface in surfaces if number == packet]
+    if matches != [True]:
+        return False
+    return True if np.ptp(samples[: form.height * form.width]) else None
+
+
+def _pictures(form: Format, clip: Clip, run: Run) -> Iterator[tuple[bytes, tuple[int, int] | None]]:
+    """The run's packets in the form that `Session.decode` takes."""
+    syntax, key_time = clip.reader.syntax, 0
+    for packet in clip.packets(run):
+        data, time = bytes(packet.data), packet.pts or 0
+        if syntax is None:
+            yield data, None if is_hidden(form.codec, memoryview(data)) else (packet.number, packet.number)
+            continue
+        units = syntax.split(data)
+        if not syntax.sequence_headers(units) <= form.sequence_headers:
+            raise Unsuitable("its format changes along the way")
+        if packet.number == run.first:
+            if not syntax.is_whole_picture(units):
+                raise Unsuitable("its keyframes refresh only part of the picture")
+            units, key_time = syntax.parameter_sets + units, time
+        elif time < key_time and syntax.is_skipped_after_seek(units):
+            continue
+        yield with_start_codes(units), (time, packet.number)
+
+
+@functools.cache
+def _rgb_matrix(gpu: int, layout: Layout, matrix: int, full_range: bool) -> Array:
+    weights = cupy.asarray(layout.rgb_matrix(matrix, full_range))
+    cupy.cuda.get_current_stream().synchronize()  # Other streams will read it.
+    return weights

@@ -1,0 +1,186 @@
+"""NVDEC sessions, and the pool that reuses them. Creating one takes longer than decoding a short clip."""
+
+import atexit
+import functools
+import heapq
+import itertools
+import re
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import cupy
+import numpy as np
+
+from unspool.devices import Array
+from unspool.errors import SetupError
+from unspool.video.surfaces import Layout
+
+CODECS = {"h264": "H264", "hevc": "HEVC", "vp8": "VP8", "vp9": "VP9", "av1": "AV1"}
+IDLE_SESSIONS = 48
+IDLE_PIXELS = 32 * 1920 * 1080  # A session holds about twenty frames.
+
+
+class Unsuitable(Exception):
+    """NVDEC cannot be relied on for this clip. The message says why."""
+
+
+@dataclass(frozen=True)
+class Format:
+    """Clips share a session only if all of this is equal: a session keeps the surfaces that its first clip needed."""
+
+    gpu: int
+    codec: str
+    height: int
+    width: int
+    layout: Layout
+    sequence_headers: frozenset[bytes]
+
+
+@functools.cache
+def _library() -> Any:
+    try:
+        import PyNvVideoCodec
+    except (ImportError, RuntimeError) as error:
+        raise _setup_error(error) from error
+    return PyNvVideoCodec
+
+
+def _setup_error(error: Exception) -> SetupError:
+    return SetupError(
+        f'NVDEC cannot be used: {str(error).partition(chr(10))[0]}. Install the "gpu" or "gpu-cuda13" extra, give a '
+        'container the "video" driver capability, or choose device "cpu".'
+    )
+
+
+@functools.cache
+def capabilities(gpu: int, codec: str, layout: Layout) -> dict[str, int]:
+    nvc = _library()
+    chroma = getattr(nvc.cudaVideoChromaFormat, "420" if layout.subsampled else "444")
+    try:
+        return nvc.GetDecoderCaps(gpu, getattr(nvc.cudaVideoCodec, CODECS[codec]), chroma, layout.bits)
+    except (RuntimeError, nvc.PyNvVCException) as error:
+        raise _setup_error(error) from error
+
+
+def check_supported(form: Format) -> None:
+    caps = capabilities(form.gpu, form.codec, form.layout)
+    if not caps["supported"]:
+        chroma = "4:2:0" if form.layout.subsampled else "4:4:4"
+        raise Unsuitable(f"this GPU does not decode {form.layout.bits}-bit {chroma} {form.codec}")
+    fits = (
+        caps["width_min"] <= form.width <= caps["width_max"] and caps["height_min"] <= form.height <= caps["height_max"]
+    )
+    if not fits or (form.width // 16) * (form.height // 16) > caps["mb_num_max"]:
+        raise Unsuitable(f"this GPU does not decode {form.codec} at {form.width}x{form.height}")
+
+
+class Session:
+    """A decoder with a stream of its own. Work queued there is done before the decoder overwrites a surface."""
+
+    def __init__(self, form: Format) -> None:
+        nvc = _library()
+        self.format = form
+        self.stream = cupy.cuda.Stream(non_blocking=True)
+        # Outside CuPy's pool, which would keep the memory for this stream after the stream is gone.
+        memory = cupy.cuda.MemoryPointer(cupy.cuda.Memory(form.height * form.width * 3), 0)
+        self.rgb: Array = cupy.ndarray((form.height, form.width, 3), np.uint8, memory)
+        self._packet = nvc.PacketData()
+        with _library_errors():
+            self._decoder = nvc.CreateDecoder(
+                gpuid=form.gpu,
+                codec=getattr(nvc.cudaVideoCodec, CODECS[form.codec]),
+                cudacontext=cupy.cuda.driver.ctxGetCurrent(),
+                cudastream=self.stream.ptr,
+                usedevicememory=True,
+            )
+
+    def decode(self, pictures: Iterable[tuple[bytes, tuple[int, int] | None]]) -> Iterator[tuple[int, int]]:
+        """Turn (data, (display time, label)) into (label, surface address). A hidden picture has None for the pair.
+
+        A surface is valid until the next one is asked for. NVDEC moves timestamps between frames, so frames are told
+        apart by their order instead. That holds only if each picture gave one frame, which the end of the run checks.
+        """
+        waiting: list[tuple[int, int]] = []
+        for data, identity in itertools.chain(pictures, [(b"", None)]):  # An empty packet flushes and resets.
+            if identity is not None:
+                heapq.heappush(waiting, identity)
+            for frame in self._feed(data):
+                if not waiting:
+                    raise Unsuitable("NVDEC gave more frames than the clip has")
+                if (self._decoder.GetHeight(), self._decoder.GetWidth()) != self.rgb.shape[:2]:
+                    raise Unsuitable("NVDEC gave frames of another size than the clip's")
+                yield heapq.heappop(waiting)[1], frame.GetPtrToPlane(0)
+        if waiting:
+            raise Unsuitable("NVDEC left out frames")
+
+    def holds(self, surface: int, samples: np.ndarray) -> bool:
+        if self._decoder.GetFrameSize() != samples.nbytes:
+            return False
+        found = np.empty_like(samples)
+        self.stream.synchronize()
+        cupy.cuda.runtime.memcpy(found.ctypes.data, surface, found.nbytes, cupy.cuda.runtime.memcpyDeviceToHost)
+        return np.array_equal(found, samples)
+
+    def close(self) -> None:
+        self.stream.synchronize()
+        del self._decoder  # before its stream
+
+    def _feed(self, data: bytes) -> list[Any]:
+        # The packet only borrows the address. The parser has copied the bytes by the time Decode returns.
+        self._packet.bsl_data = np.frombuffer(data, np.uint8).ctypes.data if data else 0
+        self._packet.bsl = len(data)
+        self._packet.pts = self._packet.pts % 2**30 + 1
+        with _library_errors():
+            return self._decoder.Decode(self._packet)
+
+
+@contextmanager
+def _library_errors() -> Iterator[None]:
+    nvc = _library()
+    try:
+        yield
+    except (RuntimeError, nvc.PyNvVCException, nvc.PyNvVCExceptionUnsupported) as error:
+        message = " ".join(str(error).split())
+        if re.search(r"Error code : 2\b|OUT_OF_MEMORY", message):
+            raise MemoryError("The GPU has no memory left for a video decoder. Free some, or ask for less.") from error
+        raise Unsuitable(f"NVDEC failed ({message})") from error
+
+
+class SessionPool:
+    def __init__(self) -> None:
+        self._idle: list[Session] = []  # least recently used first
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def borrow(self, form: Format) -> Iterator[Session]:
+        """The session's stream is current in the block and idle after it. After an error the session is not reused."""
+        with self._lock:
+            session = next((idle for idle in reversed(self._idle) if idle.format == form), None)
+            if session:
+                self._idle.remove(session)
+        session = session or Session(form)
+        try:
+            with session.stream:
+                yield session
+            session.stream.synchronize()
+        except BaseException:
+            session.close()
+            raise
+        with self._lock:
+            self._idle.append(session)
+        self.trim(IDLE_SESSIONS)
+
+    def trim(self, sessions: int) -> None:
+        with self._lock:
+            surplus = []
+            while len(self._idle) > sessions or sum(idle.rgb.size // 3 for idle in self._idle) > IDLE_PIXELS:
+                surplus.append(self._idle.pop(0))
+        for session in surplus:
+            session.close()
+
+
+POOL = SessionPool()
+atexit.register(POOL.trim, 0)  # while the CUDA context still exists
