@@ -91,7 +91,10 @@ def read_image(source: Source, name: str | None = None) -> np.ndarray:
 
 
 def read_photo(source: Source, name: str | None = None) -> np.ndarray:
-    """Like `read_image`, but a TIFF's CMYK or Lab becomes RGB and its premultiplied alpha becomes plain alpha."""
+    """Like `read_image`, for a TIFF that is a photograph, whose bands `to_rgb8` could not tell apart.
+
+    CMYK and Lab become RGB, premultiplied alpha becomes plain alpha, and a spare band that is not alpha is dropped.
+    """
     name = name or source_name(source)
     data = source_bytes(source, name)
     pixels = read_image(data, name)
@@ -102,6 +105,8 @@ def read_photo(source: Source, name: str | None = None) -> np.ndarray:
     if tuple(layout.directory.extrasamples) == (tifffile.EXTRASAMPLE.ASSOCALPHA,):
         straight = pixels[..., :-1] * (np.float32(white) / np.maximum(pixels[..., -1:], 1))
         pixels[..., :-1] = np.rint(straight).clip(0, white)
+    if tuple(layout.directory.extrasamples) == (tifffile.EXTRASAMPLE.UNSPECIFIED,):
+        pixels = np.ascontiguousarray(pixels[..., :-1] if bands > 2 else pixels[..., 0])
     if layout.photometric == tifffile.PHOTOMETRIC.SEPARATED and bands >= 4:
         light = white - pixels[..., :4].astype(np.uint32)
         colours = (light[..., :3] * light[..., 3:] + white // 2) // white

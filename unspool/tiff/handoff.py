@@ -6,9 +6,12 @@ import numpy as np
 import tifffile
 from tifffile import COMPRESSION, PHOTOMETRIC
 
+from unspool.errors import InputError
 from unspool.sources import Source, source_bytes
 from unspool.tiff.layout import Layout, describe_tiff
 from unspool.tiff.reading import picture_dtype
+
+MAX_DALI_BANDS = 32
 
 
 def for_dali(data: Source, name: str) -> tuple[np.ndarray, np.dtype]:
@@ -24,6 +27,11 @@ def for_dali(data: Source, name: str) -> tuple[np.ndarray, np.dtype]:
     if sniff(encoded) == "tiff":
         layout = describe_tiff(encoded, name=name)
         dtype = picture_dtype(layout)
+        if layout.shape[2] > MAX_DALI_BANDS:
+            raise InputError(
+                f"{name} has {layout.shape[2]} bands, and DALI decodes at most {MAX_DALI_BANDS}. "
+                "Use compress and decompress, which take more."
+            )
         if _is_plain(layout):
             return encoded, dtype
     image = read_image(encoded, name)

@@ -131,7 +131,7 @@ def _layout(storage: Storage, pages: list[Page]) -> Layout:
         height=int(first.imagelength),
         width=int(first.imagewidth),
         stored_bands=len(pages) * first.samplesperpixel,
-        stored_dtype=first.dtype,
+        stored_dtype=np.dtype(np.uint8) if first.dtype == bool else first.dtype,
         bits=bits,
         photometric=photometric,
         orientation=int(orientation) if orientation in range(1, 9) else 1,

@@ -83,7 +83,7 @@ def read_tiffs(
 
 def picture_dtype(layout: Layout) -> np.dtype:
     """The type in which `read_picture` returns this image. Refuses what 16 unsigned bits cannot hold."""
-    if layout.stored_dtype.kind not in "ub" or layout.bits > 16:
+    if layout.stored_dtype.kind != "u" or layout.bits > 16:
         kind = {"i": "signed ", "f": "floating-point "}.get(layout.stored_dtype.kind, "")
         raise InputError(
             f"{layout.name} has {kind}{layout.stored_dtype} samples, and only unsigned ones of up to 16 bits can be "

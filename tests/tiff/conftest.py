@@ -1,0 +1,10 @@
+import pytest
+
+from unspool.tiff import bands, engine
+
+
+@pytest.fixture
+def small_bands(monkeypatch):
+    """Make a small image take many bands and several threads, as a huge one does."""
+    monkeypatch.setattr(bands, "BAND_BYTES", 4000)
+    monkeypatch.setattr(engine, "BYTES_WORTH_A_THREAD", 1000)
