@@ -32,6 +32,7 @@ FPS = 30
 WANTED = 4
 PEER_THREADS = 16
 RANDOM = np.random.default_rng(0)
+Results = dict[str, dict[str, Any]]
 
 
 def make_clip(seed: int, height: int, b_frames: int) -> bytes:
@@ -52,6 +53,7 @@ def make_clip(seed: int, height: int, b_frames: int) -> bytes:
     return file.getvalue()
 
 
+@functools.cache
 def make_clips(count: int, height: int, b_frames: int) -> list[bytes]:
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         return list(pool.map(lambda seed: make_clip(seed, height, b_frames), range(count)))
@@ -90,15 +92,13 @@ def pyav_reader() -> Callable[..., Any]:
     return lambda clips, indices: list(pool.map(read, clips, indices))
 
 
-def dali_reader(device: str, batch: int, threads: int) -> Callable[..., Any]:
+def dali_reader(batch: int, threads: int) -> Callable[..., Any]:
     from nvidia.dali import fn, pipeline_def
 
-    @pipeline_def(
-        batch_size=batch, num_threads=threads, device_id=0 if device == "gpu" else None, prefetch_queue_depth=1
-    )
+    @pipeline_def(batch_size=batch, num_threads=threads, device_id=0, prefetch_queue_depth=1)
     def stock() -> Any:
         encoded, indices = fn.external_source(name="encoded"), fn.external_source(name="indices")
-        return fn.decoders.video(encoded, frames=indices, device="mixed" if device == "gpu" else "cpu")
+        return fn.decoders.video(encoded, frames=indices, device="mixed")
 
     pipeline = stock()
 
@@ -106,8 +106,7 @@ def dali_reader(device: str, batch: int, threads: int) -> Callable[..., Any]:
         [frames] = pipeline.run(
             encoded=[np.frombuffer(clip, np.uint8) for clip in clips], indices=list(np.array(indices, np.int32))
         )
-        if device == "gpu":
-            array_module(device).cuda.runtime.deviceSynchronize()
+        array_module("gpu").cuda.runtime.deviceSynchronize()
         return frames
 
     return read
@@ -148,11 +147,17 @@ def sampling(probe: Callable[[], Any], interval: float) -> Iterator[list[Any]]:
         watcher.join()
 
 
-def attempt(case: Callable[..., dict[str, Any]], *arguments: Any) -> dict[str, Any]:
+def record(results: Results, name: str, case: Callable[..., dict[str, Any]], *arguments: Any) -> None:
+    """Run one case and print it. One that fails does not stop the others."""
     try:
-        return case(*arguments)
+        results[name] = case(*arguments)
     except Exception as error:
-        return {"error": " ".join(repr(error).split())[:300]}
+        results[name] = {"error": " ".join(repr(error).split())[:300]}
+    figures = (
+        f"{key} {value.get('median', value) if isinstance(value, dict) else value}"
+        for key, value in results[name].items()
+    )
+    print(f"  {name:42}", *figures, sep="  ", flush=True)
 
 
 def throughput(make: Callable[[], Any], clips: list[bytes], device: str, duration: float) -> dict[str, Any]:
@@ -183,24 +188,26 @@ def agreement(clips: list[bytes], device: str) -> dict[str, Any]:
         log.removeFilter(count)
         log.setLevel(logging.NOTSET)
     worst = max(int(np.abs(to_host(ours).astype(np.int16) - theirs).max()) for ours, theirs in pairs)
-    return {"worst_difference_from_pyav": worst, "decoders": dict(decoders)}
+    size = sum(map(len, clips)) // len(clips) // 1000
+    return {"worst_difference_from_pyav": worst, "decoders": dict(decoders), "clip_kb": size}
 
 
-def speed(clips: list[bytes], args: argparse.Namespace) -> dict[str, Any]:
+def speed(results: Results, args: argparse.Namespace) -> None:
+    ours = f"unspool, {args.device}"
     readers = {
-        f"unspool, {args.device}": lambda: functools.partial(read_frames, device=args.device),
+        ours: lambda: functools.partial(read_frames, device=args.device),
         "unspool, cpu": lambda: functools.partial(read_frames, device="cpu"),
         f"PyAV, {PEER_THREADS} threads": pyav_reader,
-        **{f"stock DALI, {n} threads": functools.partial(dali_reader, args.device, len(clips), n) for n in (4, 16)},
     }
-    durations = dict.fromkeys(readers, args.seconds / 2) | {f"unspool, {args.device}": args.seconds}
-    results = {name: attempt(throughput, make, clips, args.device, durations[name]) for name, make in readers.items()}
-    results["check"] = attempt(agreement, clips, args.device)
-    # Here every frame is a reference frame, so none can be skipped.
-    plain = make_clips(len(clips), args.height, b_frames=0)
-    for name in (f"unspool, {args.device}", "stock DALI, 16 threads"):
-        results[f"no B-frames: {name}"] = attempt(throughput, readers[name], plain, args.device, args.seconds / 2)
-    return results
+    if args.device == "gpu":  # DALI has no H.264 decoder for the CPU.
+        readers |= {f"stock DALI, {n} threads": functools.partial(dali_reader, args.clips, n) for n in (4, 16)}
+    # Without B-frames every frame is a reference frame, so none can be skipped.
+    for kind, b_frames in (("B-frames", 3), ("no B-frames", 0)):
+        clips = make_clips(args.clips, args.height, b_frames)
+        for name, make in readers.items():
+            duration = args.seconds if name == ours else args.seconds / 4
+            record(results, f"{kind}: {name}", throughput, make, clips, args.device, duration)
+        record(results, f"{kind}: check", agreement, clips, args.device)
 
 
 def cost(read: Callable[[], Any], device: str, runs: int) -> dict[str, Any]:
@@ -212,7 +219,9 @@ def cost(read: Callable[[], Any], device: str, runs: int) -> dict[str, Any]:
     return {"ms": spread([1000 * each for each in times]), "added_host_mb": host, "added_gpu_mb": gpu}
 
 
-def long(clips: list[bytes], args: argparse.Namespace) -> dict[str, Any]:
+def long(results: Results, args: argparse.Namespace) -> None:
+    clips = make_clips(args.clips, args.height, 3)
+
     def read(source: Any, *, unseen: bool = False) -> None:
         if unseen:
             source.touch()  # A file that has changed is surveyed again.
@@ -221,6 +230,7 @@ def long(clips: list[bytes], args: argparse.Namespace) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         mp4, mkv = (join_clips(clips, args.long_seconds, Path(folder, f"long.{kind}")) for kind in ("mp4", "mkv"))
         data = mp4.read_bytes()
+        record(results, "long clip", lambda: {"seconds": args.long_seconds, "mb": round(len(data) / 1e6)})
         cases = {
             "4 short clips, 4 frames each": lambda: read_frames(clips[:4], choose(4), device=args.device),
             "4 short clips, 1 frame each": lambda: read_frames(clips[:4], choose(4, wanted=1), device=args.device),
@@ -230,18 +240,23 @@ def long(clips: list[bytes], args: argparse.Namespace) -> dict[str, Any]:
             "long Matroska, new path": lambda: read(mkv, unseen=True),
             "long Matroska, known path": lambda: read(mkv),
         }
-        results = {name: attempt(cost, case, args.device, 9) for name, case in cases.items()}
-    return results | {"long clip": {"seconds": args.long_seconds, "mb": round(len(data) / 1e6)}}
+        for name, case in cases.items():
+            record(results, name, cost, case, args.device, 9)
 
 
-def soak(clips: list[bytes], args: argparse.Namespace) -> dict[str, Any]:
-    results = {}
-    for batch in range(1, args.batches + 1):
-        chosen = [clips[index] for index in RANDOM.integers(len(clips), size=RANDOM.integers(1, args.soak_clips + 1))]
-        read_frames(chosen, choose(len(chosen)), device=args.device)
-        if batch % max(1, args.batches // 5) == 0:
-            results[f"after {batch} batches"] = dict(zip(("host_mb", "gpu_mb"), megabytes(args.device), strict=True))
-    return results
+def soak(results: Results, args: argparse.Namespace) -> None:
+    """Small clips of two sizes: a leak shows by the clip or the decoder, and more of those fit in the time."""
+    clips = make_clips(4, 144, 3) + make_clips(4, 180, 0)
+
+    def read(batches: int) -> dict[str, Any]:
+        for _ in range(batches):
+            chosen = RANDOM.integers(len(clips), size=RANDOM.integers(1, args.soak_clips + 1))
+            read_frames([clips[index] for index in chosen], choose(len(chosen)), device=args.device)
+        return dict(zip(("host_mb", "gpu_mb"), megabytes(args.device), strict=True))
+
+    step = max(1, args.batches // 5)
+    for done in range(step, args.batches + 1, step):
+        record(results, f"after {done} batches", read, step)
 
 
 def main() -> None:
@@ -251,7 +266,7 @@ def main() -> None:
     parser.add_argument("--device", default="auto", type=resolve_device)
     parser.add_argument("--clips", type=int, default=24)
     parser.add_argument("--height", type=int, default=720)
-    parser.add_argument("--seconds", type=float, default=3, help="how long to time read_frames; peers get half")
+    parser.add_argument("--seconds", type=float, default=2.5, help="how long to time read_frames; peers get a quarter")
     parser.add_argument("--long-seconds", type=int, default=600)
     parser.add_argument("--batches", type=int, default=1000)
     parser.add_argument("--soak-clips", type=int, default=4, help="the most clips in one of the soak's batches")
@@ -259,24 +274,11 @@ def main() -> None:
     if unknown := set(args.parts) - set(parts):
         parser.error(f"there is no part called {unknown.pop()}")
 
-    clips = make_clips(args.clips, args.height, b_frames=3)
-    results = {}
     for name in args.parts or parts:
-        results[name] = attempt(parts[name], clips, args)
-        save(
-            f"video-{name}",
-            {"settings": vars(args), "clip_kb": sum(map(len, clips)) // len(clips) // 1000, **results[name]},
-        )
-    for name, cases in results.items():
-        print(f"\n{name}")
-        for case, figures in cases.items():
-            if isinstance(figures, dict):
-                medians = {
-                    key: value.get("median", value) if isinstance(value, dict) else value
-                    for key, value in figures.items()
-                }
-                figures = "  ".join(f"{key} {value}" for key, value in medians.items())
-            print(f"  {case:38}{figures}")
+        print(name)
+        results: Results = {}
+        parts[name](results, args)
+        save(f"video-{name}", {"settings": vars(args), **results})
 
 
 if __name__ == "__main__":

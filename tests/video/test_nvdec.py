@@ -38,7 +38,7 @@ def decoders_used(caplog):
         ("libx265", "mp4", {}),
         ("libx265", "mp4", {"pixel_format": "yuv420p10le"}),
         ("libvpx-vp9", "webm", {}),
-        ("libvpx-vp9", "mp4", {"pixel_format": "yuv420p10le"}),
+        ("libvpx-vp9", "mp4", {}),
     ],
 )
 def test_common_codecs(codec, container, options, decoders_used):

@@ -32,7 +32,7 @@ class DeviceCanvas(Canvas):
 
     def put(self, frame: int, pixels: Array) -> None:
         """Take a frame's H,W,3 pixels, as stored, from the host or the GPU."""
-        if isinstance(pixels, np.ndarray):
+        if not isinstance(pixels, cupy.ndarray):
             pixels = cupy.asarray(np.ascontiguousarray(pixels))
         for slot in self.slots[frame]:
             kernels.resample(self.orientation.apply(pixels), self.array[slot])
