@@ -1,0 +1,172 @@
+"""The `unspool-client` command."""
+
+import argparse
+import os
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from unspool_client.client import Client
+from unspool_client.errors import InputError, ServerError
+from unspool_client.saving import check_outputs, save
+
+IMAGE_SUFFIXES = (".png", ".npy")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    args = make_parser().parse_args(arguments)
+    try:
+        secret = args.secret_file.read_text("utf-8-sig", "replace") if args.secret_file else None
+        options = {name: getattr(args, name) for name in ("timeout", "retries", "shared_memory", "tls", "ca_file")}
+        with Client(args.url, secret=secret, **options) as client:
+            args.run(client, args)
+    except (InputError, ServerError, OSError) as error:
+        print(f"unspool-client: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def connection_options(*, defaults: bool) -> argparse.ArgumentParser:
+    """These go before or after the verb. After it they have no defaults, which would undo what came before."""
+    parser = argparse.ArgumentParser(add_help=False)
+    group = parser.add_argument_group("connection")
+
+    def add(flag: str, default: object, **options: Any) -> None:
+        group.add_argument(flag, default=default if defaults else argparse.SUPPRESS, **options)
+
+    url = os.environ.get("UNSPOOL_URL") or "localhost:8001"
+    add("--url", url, help="host:port for gRPC or http://host:port (default: $UNSPOOL_URL, or localhost:8001)")
+    add("--timeout", 300, type=float, metavar="SECONDS", help="for each call, retries included (default: 300)")
+    add("--retries", 5, type=int, metavar="N", help="while the server is unreachable or overloaded (default: 5)")
+    add("--no-shared-memory", True, dest="shared_memory", action="store_false", help="never use /dev/shm")
+    add("--secret-file", None, type=Path, metavar="FILE", help="the server's secret (default: $UNSPOOL_SECRET)")
+    add("--tls", False, action="store_true", help="use TLS for gRPC")
+    add("--ca-file", None, type=Path, metavar="PEM", help="the certificate that signed the server's; implies --tls")
+    return parser
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "unspool-client", description="Call an Unspool server.", parents=[connection_options(defaults=True)]
+    )
+    verbs = parser.add_subparsers(required=True, metavar="VERB")
+
+    def verb(run: Callable[..., None], files: str | int | None, output: str | None = None) -> Callable[..., Any]:
+        name, parents = run.__name__.replace("_", "-"), [connection_options(defaults=False)]
+        command = verbs.add_parser(name, help=run.__doc__, description=run.__doc__, parents=parents)
+        command.set_defaults(run=run)
+        if files:
+            command.add_argument("files", type=Path, nargs=files, metavar="FILE")
+        if output:
+            command.add_argument("-o", "--output", type=Path, help=output)
+            command.add_argument("-f", "--force", action="store_true", help="replace outputs that exist")
+        return command.add_argument
+
+    quality: dict[str, Any] = {"type": float, "default": 3, "help": "1 to 6 (default: 3)"}
+    region: dict[str, Any] = {"type": int, "nargs": 4, "metavar": ("TOP", "LEFT", "HEIGHT", "WIDTH")}
+    several = "a {0} file, or a folder for several (default: NAME{1} in this folder)"
+    verb(status, None)
+    verb(inspect, "+")("--page", type=int)
+    verb(reconstruct, 1, "a .png or .npy file (default: print the size only)")("-q", "--quality", **quality)
+    verb(compress, "+", several.format(".nic", ".nic"))("-q", "--quality", **quality)
+    add = verb(decompress, "+", several.format(".png or .npy", ".png"))
+    add("--region", **region)
+    add("--format", choices=("png", "npy"), default="png", help="of the files written into a folder (default: png)")
+    add = verb(read_tiffs, "+", "a .npy file (default: print the shape only)")
+    add("--dtype", choices=("float32", "float16"), default="float32")
+    add("--mean", type=float, nargs="+")
+    add("--std", type=float, nargs="+")
+    add("--white-level", type=float)
+    add("--page", type=int)
+    add("--region", **region)
+    add = verb(read_frames, "+", several.format(".npy", ".npy"))
+    add("--indices", type=int, nargs="+", action="append", help="once for all clips, or once for each")
+    add("--seconds", type=float, nargs="+", action="append", help="in place of --indices")
+    add("--size", type=int, nargs=2, metavar=("HEIGHT", "WIDTH"))
+    add("--no-rotate", dest="rotate", action="store_false", help="ignore rotation metadata")
+    return parser
+
+
+def one_output(args: argparse.Namespace, suffixes: Sequence[str]) -> Path | None:
+    check_outputs([args.output] if args.output else [], args.files, suffixes, args.force)
+    return args.output
+
+
+def output_for_each(args: argparse.Namespace, suffix: str, suffixes: Sequence[str]) -> list[Path]:
+    output = args.output or Path()
+    if output.is_dir() or not output.suffix:
+        paths = [output / (file.stem + suffix) for file in args.files]
+    elif len(args.files) == 1:
+        paths = [output]
+    else:
+        raise InputError(f"{output} names one file, but there are {len(args.files)} inputs. Give a folder.")
+    check_outputs(paths, args.files, suffixes, args.force)
+    return paths
+
+
+def summary(described: Any) -> str:
+    return f"{'x'.join(map(str, described.shape))} {described.dtype}"
+
+
+def status(client: Client, args: argparse.Namespace) -> None:
+    """say whether the server is ready, and which models it has"""
+    found = client.status()
+    if not found.ready:
+        raise ServerError(f"{args.url} is running but not ready. See its log.")
+    print(f"{args.url} is ready: Triton {found.triton_version} with {', '.join(found.models)}")
+
+
+def inspect(client: Client, args: argparse.Namespace) -> None:
+    """print each file's shape and sample type"""
+    for file, info in zip(args.files, client.inspect(args.files, page=args.page), strict=True):
+        print(f"{file}: {summary(info)}")
+
+
+def reconstruct(client: Client, args: argparse.Namespace) -> None:
+    """send an image through the codec and back"""
+    output = one_output(args, IMAGE_SUFFIXES)
+    result = client.reconstruct(args.files[0], args.quality)
+    if output:
+        save(output, result.image)
+    print(f"{output or args.files[0]}: {summary(result.image)}, {result.bits_per_pixel:.3f} bits per pixel")
+
+
+def compress(client: Client, args: argparse.Namespace) -> None:
+    """encode images as .nic files"""
+    for file, output in zip(args.files, output_for_each(args, ".nic", [".nic"]), strict=True):
+        data = client.compress(file, args.quality)
+        save(output, data)
+        print(f"{output}: {len(data):,} bytes")
+
+
+def decompress(client: Client, args: argparse.Namespace) -> None:
+    """decode .nic files"""
+    for file, output in zip(args.files, output_for_each(args, f".{args.format}", IMAGE_SUFFIXES), strict=True):
+        (image,) = client.decompress([file], region=args.region)
+        save(output, image)
+        print(f"{output}: {summary(image)}")
+
+
+def read_tiffs(client: Client, args: argparse.Namespace) -> None:
+    """read TIFFs of one size as an N,C,H,W tensor"""
+    output = one_output(args, [".npy"])
+    options = {name: getattr(args, name) for name in ("dtype", "mean", "std", "white_level", "page", "region")}
+    tensor = client.read_tiffs(args.files, **options)
+    if output:
+        save(output, tensor)
+    print(f"{output or 'tensor'}: {summary(tensor)}")
+
+
+def read_frames(client: Client, args: argparse.Namespace) -> None:
+    """read chosen frames of clips, each as a T,H,W,3 array"""
+    outputs = output_for_each(args, ".npy", [".npy"])
+    indices, seconds = (
+        lists * len(args.files) if lists and len(lists) == 1 else lists for lists in (args.indices, args.seconds)
+    )
+    clips = client.read_frames(args.files, indices, seconds=seconds, size=args.size, rotate=args.rotate)
+    for output, frames in zip(outputs, clips, strict=True):
+        save(output, frames)
+        print(f"{output}: {summary(frames)}")

@@ -1,0 +1,298 @@
+"""The blocking client."""
+
+import os
+import time
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Self
+
+import numpy as np
+
+from unspool_client import connection
+from unspool_client.arguments import given, padded, repeated, row
+from unspool_client.errors import InputError, TooLargeError
+from unspool_client.files import File, Source, copy, groups, open_file, open_files
+from unspool_client.transport import Arrays, connect
+
+MODELS = ("reconstruct", "compress", "decompress", "tiff_to_tensor", "video_frames", "inspect")
+
+
+@dataclass(frozen=True)
+class Reconstruction:
+    image: np.ndarray  # H,W,C float32 in 0..1
+    bits_per_pixel: float
+
+
+@dataclass(frozen=True)
+class FileInfo:
+    shape: tuple[int, ...]  # H,W,C; H,W for a .nic file made from such an array; T,H,W,3 for a clip
+    dtype: np.dtype
+
+
+@dataclass(frozen=True)
+class Status:
+    ready: bool
+    triton_version: str
+    models: tuple[str, ...]  # the public models that can be called
+
+
+class Client:
+    """A connection to `unspool serve`. Threads may share it. A source is a path or a bytes-like object.
+
+    Args:
+        url: "host:8001" for gRPC, or "http://host:8000" for HTTP.
+        timeout: Seconds that one call may take, with its retries. Then it raises TimeoutError.
+        retries: How often to try again while the server is unreachable or overloaded, after pauses that grow from
+            0.1 to 2 seconds. Then it raises ConnectionError.
+        shared_memory: Pass large tensors through /dev/shm if the server can see it. The regions are kept for reuse
+            until `close`.
+        secret: The server's shared secret. The default is the variable UNSPOOL_SECRET.
+        tls: Use TLS for gRPC.
+        ca_file: The PEM certificate that signed the server's, if the system does not trust it. It implies `tls`.
+    """
+
+    def __init__(
+        self,
+        url: str = "localhost:8001",
+        *,
+        timeout: float = 300,
+        retries: int = 5,
+        shared_memory: bool = True,
+        secret: str | None = None,
+        tls: bool = False,
+        ca_file: str | os.PathLike[str] | None = None,
+    ) -> None:
+        if not timeout > 0 or retries < 0:
+            raise InputError(f"timeout is {timeout} and retries is {retries}; give over 0 and at least 0.")
+        secret = (secret or os.environ.get("UNSPOOL_SECRET", "")).strip()
+        if not (secret.isascii() and secret.isprintable()):
+            raise InputError("The secret must be one word of printable ASCII.")
+        transport = connect(url, tls, None if ca_file is None else Path(ca_file), secret)
+        self._timeout = timeout
+        self._connection = connection.Connection(url, transport, retries, shared_memory)
+        # Also at exit, because the server keeps a region until it is told to let go.
+        self._close = weakref.finalize(self, self._connection.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._close()
+
+    def status(self) -> Status:
+        transport = self._connection.transport
+
+        def ask(seconds: float) -> Status:
+            version = transport.version(seconds)
+            models = tuple(model for model in MODELS if transport.is_ready(model, seconds))
+            return Status(transport.is_ready(None, seconds), version, models)
+
+        return self._connection.retrying(ask, self._deadline())
+
+    def inspect(self, sources: Iterable[Source], *, page: int | None = None) -> list[FileInfo]:
+        """The shape and sample type of images, .nic files and clips, from their headers."""
+        return self._inspect(open_files(sources), given(page=(page, np.int64, 1)), self._deadline())
+
+    def reconstruct(self, source: Source, quality: float = 3) -> Reconstruction:
+        """A TIFF, PNG or JPEG as it looks after the codec, at a quality from 1 to 6."""
+        inputs = repeated({"quality": row("quality", quality, np.float32, 1)}, 1)
+        with self._connection.infer(
+            "reconstruct", [open_file(source)], inputs, ["image", "bits_per_pixel"], self._deadline(), large=True
+        ) as result:
+            return Reconstruction(result["image"][0].transpose(1, 2, 0).copy(), result["bits_per_pixel"].item())
+
+    def compress(self, source: Source, quality: float = 3) -> bytes:
+        """A TIFF, PNG or JPEG as a .nic file, at a quality from 1 to 6."""
+        inputs = repeated({"quality": row("quality", quality, np.float32, 1)}, 1)
+        with self._connection.infer(
+            "compress", [open_file(source)], inputs, ["bitstream"], self._deadline(), large=False
+        ) as result:
+            return result["bitstream"].tobytes()
+
+    def decompress(self, sources: Iterable[Source], *, region: Sequence[int] | None = None) -> list[np.ndarray]:
+        """.nic files as the arrays that were encoded, or the same (top, left, height, width) of each."""
+        files, deadline = open_files(sources), self._deadline()
+        infos = dict(enumerate(self._inspect(files, {}, deadline)))
+        return self._decompress(files, infos, given(region=(region, np.int64, 4)), deadline)
+
+    def read_tiffs(
+        self,
+        sources: Iterable[Source],
+        *,
+        dtype: Literal["float32", "float16"] = "float32",
+        mean: float | Sequence[float] | None = None,
+        std: float | Sequence[float] | None = None,
+        white_level: float | None = None,
+        page: int | None = None,
+        region: Sequence[int] | None = None,
+        out: np.ndarray | None = None,
+    ) -> np.ndarray:
+        """TIFFs of one size as an N,C,H,W array, by the rules of `unspool.read_tiffs`.
+
+        Passing the previous result as `out` saves allocating gigabytes for each call.
+        """
+        files = open_files(sources)
+        if not files:
+            raise InputError("There are no files to read. Give at least one.")
+        if dtype not in ("float32", "float16", np.float32, np.float16):
+            raise InputError(f'dtype is {dtype!r}; the server gives "float32" or "float16".')
+        if out is not None and not (isinstance(out, np.ndarray) and out.dtype == dtype and out.flags.writeable):
+            raise InputError(f"out must be a writable NumPy array of {np.dtype(dtype)}, as `dtype` says.")
+        options = given(
+            mean=(mean, np.float32, None),
+            std=(std, np.float32, None),
+            white_level=(white_level, np.float32, 1),
+            page=(page, np.int64, 1),
+            region=(region, np.int64, 4),
+        )
+        output = "image" if np.dtype(dtype) == np.float32 else "image_f16"
+        return self._read_tiffs(files, output, options, out, self._deadline())
+
+    def read_frames(
+        self,
+        clips: Iterable[Source],
+        indices: Iterable[Sequence[int]] | None = None,
+        *,
+        seconds: Iterable[Sequence[float]] | None = None,
+        size: tuple[int, int] | None = None,
+        rotate: bool = True,
+    ) -> list[np.ndarray]:
+        """For each clip, the frames at its `indices` or `seconds` as T,H,W,3 uint8, resized to `size` if given."""
+        files = open_files(clips)
+        if (indices is None) == (seconds is None):
+            raise InputError("Give either indices or seconds.")
+        key, dtype, lists = ("seconds", np.float64, seconds) if indices is None else ("indices", np.int64, indices)
+        wanted = {position: row(key, values, dtype) for position, values in enumerate(() if lists is None else lists)}
+        if len(wanted) != len(files):
+            raise InputError(f"There are {len(files)} clips but {len(wanted)} lists of {key}. Give one for each clip.")
+        options = given(size=(size, np.int64, 2)) | {"rotate": np.array([bool(rotate)])}
+        return self._read_frames(files, key, wanted, options, self._deadline())
+
+    def _deadline(self) -> float:
+        if not self._close.alive:
+            raise ValueError("This client is closed. Make a new one.")
+        return time.monotonic() + self._timeout
+
+    def _inspect(self, files: list[File], options: Arrays, deadline: float) -> list[FileInfo]:
+        infos, outputs = [], ["shape", "frames", "rank", "dtype"]
+        for group in groups(files, connection.MAX_MESSAGE_BYTES):
+            inputs = repeated(options, len(group))
+            with self._connection.infer("inspect", group, inputs, outputs, deadline, large=False) as result:
+                for shape, frames, (rank,), dtype in zip(*(result[name].tolist() for name in outputs), strict=True):
+                    dims = frames + shape if rank == 4 else shape[:rank]
+                    infos.append(FileInfo(tuple(dims), np.dtype(bytes(dtype).rstrip(b"\0").decode())))
+        return infos
+
+    def _decompress(
+        self, files: list[File], infos: dict[int, FileInfo], options: Arrays, deadline: float
+    ) -> list[np.ndarray]:
+        images = {}
+
+        def fetch(group: list[File]) -> None:
+            output = "image_u16" if infos[group[0].position].dtype == np.uint16 else "image_u8"
+            inputs = repeated(options, len(group))
+            with self._connection.infer("decompress", group, inputs, [output, "shape"], deadline, large=True) as result:
+                for file, image in zip(group, unpadded(result[output], result["shape"]), strict=True):
+                    images[file.position] = image.reshape(image.shape[: len(infos[file.position].shape)])
+
+        def divide(file: File, error: TooLargeError) -> None:
+            bands = row_bands(options, infos[file.position], error)
+            parts = [self._decompress([file], infos, band, deadline)[0] for band in bands]
+            images[file.position] = np.concatenate(parts)
+
+        for deep in (False, True):
+            in_parts([file for file in files if (infos[file.position].dtype == np.uint16) == deep], fetch, divide)
+        return [images[file.position] for file in files]
+
+    def _read_tiffs(
+        self, files: list[File], output: str, options: Arrays, out: np.ndarray | None, deadline: float
+    ) -> np.ndarray:
+        tensor = out
+
+        def store(group: list[File], images: np.ndarray) -> None:
+            nonlocal tensor
+            shape, start = (len(files), *images.shape[1:]), group[0].position - files[0].position
+            if tensor is None:
+                tensor = np.empty(shape, images.dtype)
+            if tensor.shape != shape:
+                if not start:
+                    raise InputError(f"out has shape {tensor.shape}, but the result has {shape}. Pass one that fits.")
+                raise InputError(
+                    f"{group[0].name} has (bands, height, width) {shape[1:]}, but {files[0].name} has "
+                    f"{tensor.shape[1:]}. Read files of different sizes in separate calls."
+                )
+            copy(tensor[start : start + len(group)], images)
+
+        def fetch(group: list[File]) -> None:
+            inputs = repeated(options, len(group))
+            with self._connection.infer("tiff_to_tensor", group, inputs, [output], deadline, large=True) as result:
+                store(group, result[output])
+
+        def divide(file: File, error: TooLargeError) -> None:
+            (info,) = self._inspect([file], {"page": options["page"]} if "page" in options else {}, deadline)
+            parts = [self._read_tiffs([file], output, band, None, deadline) for band in row_bands(options, info, error)]
+            store([file], np.concatenate(parts, axis=2))
+
+        in_parts(files, fetch, divide)
+        assert tensor is not None
+        return tensor
+
+    def _read_frames(
+        self, files: list[File], key: str, wanted: dict[int, np.ndarray], options: Arrays, deadline: float
+    ) -> list[np.ndarray]:
+        frames = {}
+
+        def fetch(group: list[File]) -> None:
+            rows = [wanted[file.position] for file in group]
+            count = np.array([[len(values)] for values in rows], np.int64)
+            inputs = repeated(options, len(group)) | {key: padded(rows), "count": count}
+            outputs = ["frames", "shape"]
+            with self._connection.infer("video_frames", group, inputs, outputs, deadline, large=True) as result:
+                for file, clip in zip(group, unpadded(result["frames"], result["shape"]), strict=True):
+                    frames[file.position] = clip
+
+        def divide(file: File, error: TooLargeError) -> None:
+            runs = split(wanted[file.position], error)
+            parts = [self._read_frames([file], key, {file.position: run}, options, deadline)[0] for run in runs]
+            frames[file.position] = np.concatenate(parts)
+
+        in_parts(files, fetch, divide)
+        return [frames[file.position] for file in files]
+
+
+def in_parts(
+    files: list[File], fetch: Callable[[list[File]], None], divide: Callable[[File, TooLargeError], None]
+) -> None:
+    """Fetch the files in as few requests as hold them and their results. `divide` takes one that is too big alone."""
+    for group in groups(files, connection.MAX_MESSAGE_BYTES):
+        try:
+            fetch(group)
+        except TooLargeError as error:
+            if len(group) == 1:
+                divide(group[0], error)
+            else:
+                for run in split(np.arange(len(group)), error):
+                    in_parts(group[run[0] : run[-1] + 1], fetch, divide)
+
+
+def split(items: np.ndarray, error: TooLargeError) -> list[np.ndarray]:
+    if len(items) < 2:
+        raise error
+    return np.array_split(items, min(error.parts, len(items)))
+
+
+def row_bands(options: Arrays, info: FileInfo, error: TooLargeError) -> list[Arrays]:
+    """The options of several requests that together cover the rows which one could not hold."""
+    top, left, height, width = options.get("region", (0, 0, *info.shape[:2]))
+    runs = split(np.arange(top, top + height), error)
+    return [options | {"region": np.array([run[0], left, len(run), width], np.int64)} for run in runs]
+
+
+def unpadded(batch: np.ndarray, shapes: np.ndarray) -> list[np.ndarray]:
+    views = [item[tuple(map(slice, shape))] for item, shape in zip(batch, shapes, strict=True)]
+    return [copy(np.empty(view.shape, view.dtype), view) for view in views]

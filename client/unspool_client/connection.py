@@ -1,0 +1,188 @@
+"""One request at a time to one server: its deadline, its retries, and whether it travels through shared memory."""
+
+import contextlib
+import itertools
+import math
+import random
+import re
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeAlias, TypeVar
+
+import numpy as np
+
+from unspool_client.errors import InputError, LostRegionError, ServerError, TooLargeError
+from unspool_client.files import File, fill_rows, rows_shape
+from unspool_client.regions import FOLDER, Region
+from unspool_client.transport import Arrays, Call, GrpcTransport, HttpTransport
+
+# gRPC and Triton's HTTP both stop at 2 GiB. The margin is for the rest of the message.
+MAX_MESSAGE_BYTES = 2**31 - 2**24
+# A region is worth making only for more than this.
+SMALL_BYTES = 2**20
+
+Result = TypeVar("Result")
+Workspace: TypeAlias = dict[str, Region]  # the "input" and "output" regions of one request in flight
+
+
+class Connection:
+    def __init__(self, url: str, transport: GrpcTransport | HttpTransport, retries: int, shared_memory: bool) -> None:
+        self.url = url
+        self.transport = transport
+        self.retries = retries
+        self.shared_memory = shared_memory and FOLDER.is_dir()
+        self.idle: list[Workspace] = []
+        self.retired: list[str] = []  # regions that the server may still have mapped
+
+    def retrying(self, attempt: Callable[[float], Result], deadline: float) -> Result:
+        """Call `attempt` with the seconds left. Every model is a pure function, so a repeat is always safe."""
+        for failures in itertools.count():
+            try:
+                return attempt(remaining(deadline))
+            except TimeoutError:
+                raise TimeoutError(f"{self.url} did not answer in time. Raise `timeout`, or send less.") from None
+            except ConnectionError as error:
+                pause = min(0.1 * 2 ** min(failures, 5), 2) * random.uniform(0.75, 1.25)
+                if failures >= self.retries or time.monotonic() + pause > deadline:
+                    raise ConnectionError(
+                        f"{self.url} is unreachable or overloaded ({error}). "
+                        "Check that `unspool serve` runs there and that TLS is set alike on both sides, or try later."
+                    ) from None
+                time.sleep(pause)
+        raise AssertionError
+
+    @contextlib.contextmanager
+    def infer(
+        self, model: str, files: Sequence[File], inputs: Arrays, outputs: list[str], deadline: float, *, large: bool
+    ) -> Iterator[Arrays]:
+        """Yield the outputs, which are valid only inside the block. `large` says that the first may be huge."""
+        inputs = inputs | {"length": np.array([[file.data.size] for file in files], np.int64)}
+        try:
+            workspace = self.idle.pop()
+        except IndexError:
+            workspace = {}
+
+        def attempt(_: float) -> Arrays:
+            try:
+                return self.send(model, files, inputs, outputs, deadline, large, workspace)
+            except (InputError, ServerError):
+                raise
+            except BaseException as error:
+                # The server may yet read or write the regions of a request that got no answer, so none is reused.
+                self.retired += [region.name for region in workspace.values()]
+                workspace.clear()
+                if isinstance(error, LostRegionError):
+                    return self.send(model, files, inputs, outputs, deadline, large, workspace)
+                raise
+
+        try:
+            try:
+                result = self.retrying(attempt, deadline)
+            except InputError as error:
+                # The server knows files only by their rows.
+                names = {f"input {row}": file.name for row, file in enumerate(files)}
+                error.args = (re.sub(r"\binput \d+\b", lambda row: names.get(row[0], row[0]), str(error)),)
+                raise
+            yield result
+        finally:
+            self.idle.append(workspace)
+
+    def send(
+        self,
+        model: str,
+        files: Sequence[File],
+        inputs: Arrays,
+        outputs: list[str],
+        deadline: float,
+        large: bool,
+        workspace: Workspace,
+    ) -> Arrays:
+        shape, regions = rows_shape(files), {}
+        if math.prod(shape) > SMALL_BYTES and self.reserve(workspace, "input", math.prod(shape), deadline):
+            regions["encoded"] = workspace["input"]
+            rows = fill_rows(regions["encoded"].view(shape, np.uint8), files)
+        elif math.prod(shape) > MAX_MESSAGE_BYTES:
+            raise InputError("input 0 is over 2 GiB, more than a message holds. Read it in process with `unspool`.")
+        else:
+            rows = files[0].data[None] if len(files) == 1 else fill_rows(np.empty(shape, np.uint8), files)
+
+        def call(room: int, region: Region | None) -> Arrays:
+            shared = regions | ({outputs[0]: region} if region else {})
+            parameters = {"max_result_bytes": room} if large else {}
+            request = Call(model, inputs | {"encoded": rows}, outputs, shared, parameters)
+            return self.transport.infer(request, remaining(deadline))
+
+        if not (large and self.shared_memory):
+            return call(MAX_MESSAGE_BYTES, None)
+        # The server checks the room we offer against the files' headers, and says how much it needs. So a warm client
+        # sends its files once, and a cold one pays no more than asking `inspect` first would cost.
+        region = workspace.get("output")
+        room = region.size if region else SMALL_BYTES
+        try:
+            return call(room, region)
+        except TooLargeError as error:
+            if error.allowed != room:
+                raise
+            if error.needed > MAX_MESSAGE_BYTES:
+                raise TooLargeError(
+                    f"The result needs {error.needed} bytes, more than one response holds. Ask for less at a time.",
+                    error.needed,
+                    MAX_MESSAGE_BYTES,
+                ) from None
+            needed = error.needed
+        region = self.reserve(workspace, "output", needed, deadline)
+        return call(region.size if region else MAX_MESSAGE_BYTES, region)
+
+    def reserve(self, workspace: Workspace, role: str, size: int, deadline: float) -> Region | None:
+        """The workspace's region for this role, with room for `size` bytes, or None if there can be no such region."""
+        if not self.shared_memory:
+            return None
+        if role in workspace:
+            if workspace[role].size >= size:
+                return workspace[role]
+            old = workspace.pop(role)
+            self.retired.append(old.name)
+            size = max(size, min(old.size * 3 // 2, MAX_MESSAGE_BYTES))  # Slowly growing sizes must not each cost one.
+        self.release_retired()
+        try:
+            region = Region(size)
+        except OSError:
+            return None
+        try:
+            self.transport.register(region, remaining(deadline))
+        except (InputError, ServerError, PermissionError):
+            # The server is on another machine, runs as another user, or has shared memory switched off.
+            self.shared_memory = False
+            return None
+        except BaseException:
+            self.retired.append(region.name)
+            raise
+        finally:
+            region.unlink()
+        workspace[role] = region
+        return region
+
+    def release_retired(self) -> None:
+        names, self.retired = self.retired, []
+        for position, name in enumerate(names):
+            try:
+                self.transport.unregister(name, 2)
+            except (InputError, ServerError):
+                self.retired.append(name)  # A request still uses it.
+            except OSError:
+                self.retired += names[position:]
+                return
+
+    def close(self) -> None:
+        while self.idle:
+            self.retired += [region.name for region in self.idle.pop().values()]
+        self.release_retired()
+        self.retired = []
+        self.transport.close()
+
+
+def remaining(deadline: float) -> float:
+    seconds = deadline - time.monotonic()
+    if seconds <= 0:
+        raise TimeoutError
+    return min(seconds, 1e7)

@@ -1,0 +1,26 @@
+"""The client's errors. It also raises the built-in ConnectionError, TimeoutError and PermissionError."""
+
+
+class InputError(ValueError):
+    """The input cannot be used. The message names the source, the cause and the remedy."""
+
+
+class ServerError(RuntimeError):
+    """The server failed, through no fault of the input."""
+
+
+class TooLargeError(InputError):
+    """The result does not fit in one response."""
+
+    def __init__(self, message: str, needed: int = 1, allowed: int = 1) -> None:
+        super().__init__(message)
+        self.needed = needed
+        self.allowed = allowed
+
+    @property
+    def parts(self) -> int:
+        return max(2, -(-self.needed // max(self.allowed, 1)))
+
+
+class LostRegionError(ConnectionError):
+    """The server does not know a shared-memory region, so it has restarted since the region was registered."""

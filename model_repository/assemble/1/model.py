@@ -1,0 +1,3 @@
+from unspool.serving.models.reconstruct import Assemble as TritonPythonModel
+
+__all__ = ["TritonPythonModel"]

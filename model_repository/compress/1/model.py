@@ -1,0 +1,3 @@
+from unspool.serving.models.codec import Compress as TritonPythonModel
+
+__all__ = ["TritonPythonModel"]

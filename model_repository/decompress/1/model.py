@@ -1,0 +1,3 @@
+from unspool.serving.models.codec import Decompress as TritonPythonModel
+
+__all__ = ["TritonPythonModel"]

@@ -1,0 +1,3 @@
+from unspool.serving.models.inspect import Inspect as TritonPythonModel
+
+__all__ = ["TritonPythonModel"]

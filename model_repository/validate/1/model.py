@@ -1,0 +1,3 @@
+from unspool.serving.models.reconstruct import Validate as TritonPythonModel
+
+__all__ = ["TritonPythonModel"]

@@ -1,0 +1,3 @@
+from unspool.serving.models.video import VideoFrames as TritonPythonModel
+
+__all__ = ["TritonPythonModel"]

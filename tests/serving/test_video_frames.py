@@ -1,0 +1,51 @@
+import numpy as np
+import pytest
+from tritonclient.utils import InferenceServerException
+
+import unspool
+from tests.serving.files import infer, rows
+from tests.video.clips import HEIGHT, WIDTH, encode, numbers
+from unspool.devices import to_host
+from unspool_client import FileInfo, InputError
+
+
+def test_plain_call_pads_and_counts(triton):
+    inputs = {"indices": np.int64([[7, 0, -1], [3, 999, 999]]), "count": np.int64([[3], [1]])}
+    result = infer(triton, "video_frames", rows(encode(), encode(size=(192, 192))) | inputs)
+    assert result["shape"].tolist() == [[3, HEIGHT, WIDTH, 3], [1, 192, 192, 3]]
+    assert numbers(result["frames"][0, :, :HEIGHT]) == [7, 0, 39]
+    assert numbers(result["frames"][1, :1, :, :192]) == [3]
+    assert not result["frames"][1, 1:].any()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"indices": [[5, 5, 1], [], [-2]]},
+        {"indices": [[], [], []]},
+        {"seconds": [[0.5], [1, 0], [0.1]], "size": (64, 96)},
+        {"indices": [range(3), [1], [2]], "rotate": False},
+    ],
+)
+def test_client_equals_the_in_process_reader(client, device, options):
+    clips = [encode(), encode(size=(192, 192)), encode()]
+    expected = unspool.read_frames(clips, device=device, **options)
+    for frames, same in zip(client.read_frames(clips, **options), expected, strict=True):
+        np.testing.assert_array_equal(frames, to_host(same), strict=True)
+
+
+def test_inspect_counts_frames(client):
+    assert client.inspect([encode()]) == [FileInfo((40, HEIGHT, WIDTH, 3), np.dtype(np.uint8))]
+    with pytest.raises(InputError, match="input 0 is not"):
+        client.inspect([b"neither an image nor a clip"])
+
+
+def test_bad_requests_name_the_clip(client, triton):
+    with pytest.raises(InputError, match=r"input 1.* 40 frames"):
+        client.read_frames([encode(), encode()], [[0], [40]])
+    with pytest.raises(InputError, match="whole numbers"):
+        client.read_frames([encode()], [[0.5]])
+    with pytest.raises(InferenceServerException, match="`indices` or `seconds`"):
+        infer(triton, "video_frames", rows(encode()))
+    with pytest.raises(InferenceServerException, match="`count` 2"):
+        infer(triton, "video_frames", rows(encode()) | {"indices": np.int64([[1]]), "count": np.int64([[2]])})

@@ -1,0 +1,1 @@
+"""Running the model repository on Triton Inference Server."""

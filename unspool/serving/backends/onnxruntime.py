@@ -1,0 +1,38 @@
+"""`backend: "onnxruntime"`: runs `model.onnx` on the CPU."""
+
+from typing import Any
+
+import numpy as np
+from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
+
+from unspool.codec.runtimes import cpu_session
+from unspool.errors import InputError, SetupError
+from unspool.serving.backends.graph import Tensors, check_signature, model_file
+from unspool.serving.model import Model, Outputs, Request, host_input
+
+
+class TritonPythonModel(Model):
+    def load(self) -> None:
+        if self.device != "cpu":
+            raise SetupError("Without Docker, the onnxruntime backend runs only KIND_CPU. Use tensorrt on the GPU.")
+        self.session = cpu_session(model_file(self, "model.onnx"))
+        check_signature(self.config, tensors(self.session.get_inputs()), tensors(self.session.get_outputs()))
+
+    def answer(self, request: Request) -> Outputs:
+        inputs = {tensor["name"]: host_input(request, tensor["name"]) for tensor in self.config["input"]}
+        wanted = list(request.requested_output_names())
+        try:
+            return dict(zip(wanted, self.session.run(wanted, inputs), strict=True))
+        except InvalidArgument as error:
+            raise InputError(str(error)) from error
+
+
+def tensors(arguments: list[Any]) -> Tensors:
+    def dtype(onnx_type: str) -> np.dtype:
+        name = onnx_type.removeprefix("tensor(").removesuffix(")")
+        return np.dtype({"float": "float32", "string": "object"}.get(name, name))
+
+    return {
+        each.name: (dtype(each.type), [size if isinstance(size, int) else -1 for size in each.shape])
+        for each in arguments
+    }

@@ -1,0 +1,27 @@
+"""`backend: "tensorrt"`: runs `model.plan`."""
+
+from unspool.errors import InputError, SetupError
+from unspool.serving.backends.graph import check_signature, model_file
+from unspool.serving.model import Model, Outputs, Request
+
+
+class TritonPythonModel(Model):
+    def load(self) -> None:
+        if self.device != "gpu":
+            raise SetupError("The tensorrt backend loads only KIND_GPU instances. Add a configs/cpu.pbtxt for the CPU.")
+        from unspool.codec.runtimes import Engine
+
+        self.engine = Engine(model_file(self, "model.plan"))
+        check_signature(self.config, self.engine.inputs, self.engine.outputs)
+        self.limits = {name: self.engine.shape_limits(name) for name in self.engine.inputs}
+        for name, (_, largest) in self.limits.items():
+            if self.config["max_batch_size"] > largest[0]:
+                raise SetupError(f"max_batch_size exceeds the engine's largest batch for {name!r}, {largest[0]}.")
+
+    def answer(self, request: Request) -> Outputs:
+        inputs = {name: self.device_input(request, name) for name in self.limits}
+        for name, (smallest, largest) in self.limits.items():
+            shape = inputs[name].shape
+            if not all(low <= size <= high for low, size, high in zip(smallest, shape, largest, strict=True)):
+                raise InputError(f"{name!r} has shape {shape}; the engine takes {smallest} to {largest}.")
+        return self.engine.run(inputs)

@@ -1,0 +1,150 @@
+"""Starting Triton, watching it, and leaving nothing behind."""
+
+import contextlib
+import ctypes
+import http.client
+import os
+import secrets
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from unspool.devices import Device, gpu_count
+from unspool.errors import SetupError
+from unspool.serving import wheel
+from unspool.serving.access import Access
+
+READY_MESSAGE = "Unspool is ready"
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+PR_SET_PDEATHSIG = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServeOptions:
+    device: Device
+    access: Access
+    build_arguments: list[str]
+    extra_repositories: list[Path]
+    tritonserver: Path | None
+    gpu_pool: int
+    pinned_pool: int
+    drain_seconds: int
+    verbose: bool
+    triton_flags: list[str]
+
+
+class Stopped(BaseException):
+    """A signal asked the server to stop."""
+
+
+def serve(options: ServeOptions) -> None:
+    """Run until a signal arrives."""
+    options.access.check()
+    for number in STOP_SIGNALS:
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # Respect nohup.
+            signal.signal(number, stop)
+    with contextlib.suppress(Stopped), tempfile.TemporaryDirectory(prefix="unspool-") as folder:
+        repository = Path(folder, "models")
+        # In a process of its own, so that this one holds no GPU memory while it waits.
+        build = [sys.executable, "-m", "unspool", "build", f"--output={repository}", *options.build_arguments]
+        with child(build, {}, patience=1, stdout=subprocess.DEVNULL) as builder:
+            if builder.wait():
+                raise SetupError("The models could not be built, for the reason above.")
+        run_triton(options, Path(folder), repository)
+
+
+def run_triton(options: ServeOptions, scratch: Path, repository: Path) -> None:
+    command, environment = ([str(options.tritonserver)], {}) if options.tritonserver else wheel.prepare(scratch)
+    if options.device == "cpu":
+        environment["CUDA_VISIBLE_DEVICES"] = ""
+    segment_prefix = f"unspool_server_{os.getpid()}_{secrets.token_hex(4)}_"
+    command += [f"--backend-config=python,shm-region-prefix-name={segment_prefix}", f"--model-repository={repository}"]
+    for number, folder in enumerate(options.extra_repositories):
+        link = scratch / f"extra-{number}"  # Triton cannot load from every path that a user may have.
+        link.symlink_to(folder)
+        command.append(f"--model-repository={link}")
+    command += triton_flags(options)
+    access = options.access
+    try:
+        with child(command, environment, patience=options.drain_seconds + 1) as triton:
+            while triton.poll() is None and not is_ready(access.address("http")):
+                time.sleep(0.1)
+            if triton.poll() is not None:
+                raise SetupError("Triton could not start, for the reason above. --verbose shows its whole log.")
+            ports = ", ".join(f"{protocol} {port}" for protocol, port in access.ports.items())
+            print(f"{READY_MESSAGE} on the {options.device.upper()}, at {access.host}: {ports}", flush=True)
+            if status := triton.wait():
+                raise SetupError(f"Triton stopped with status {status}. See its log above; -9 often means no memory.")
+    finally:
+        for segment in Path("/dev/shm").glob(f"{segment_prefix}*"):
+            segment.unlink(missing_ok=True)
+
+
+def triton_flags(options: ServeOptions) -> list[str]:
+    on_gpu = options.device == "gpu"
+    flags = [
+        f"--model-config-name={options.device}",
+        "--model-control-mode=none",
+        "--disable-auto-complete-config",
+        f"--exit-timeout-secs={options.drain_seconds}",
+        f"--log-info={str(options.verbose).lower()}",
+        # Without a GPU, Triton warns about each CUDA feature that it cannot use.
+        f"--log-warning={str(options.verbose or on_gpu).lower()}",
+        f"--pinned-memory-pool-byte-size={options.pinned_pool if on_gpu else 0}",
+        *options.access.flags(),
+    ]
+    if on_gpu:
+        flags += [f"--cuda-memory-pool-byte-size={gpu}:{options.gpu_pool}" for gpu in range(gpu_count())]
+    else:
+        flags += ["--allow-gpu-metrics=false", "--cuda-memory-pool-byte-size=0:0"]
+    if options.tritonserver:
+        # The wheel's Triton predates both options, and behaves as if they were set.
+        flags += [
+            f"--http-max-input-size={2**31 - 1}",
+            f"--allow-client-shm={str(options.access.shared_memory).lower()}",
+        ]
+    return flags + options.triton_flags
+
+
+def stop(number: int, frame: object) -> None:
+    for each in STOP_SIGNALS:
+        signal.signal(each, signal.SIG_IGN)  # A second Ctrl-C must not interrupt the clean-up.
+    raise Stopped
+
+
+def stop_with_parent() -> None:
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGTERM)
+
+
+@contextlib.contextmanager
+def child(
+    command: list[str], environment: dict[str, str], *, patience: float, stdout: int | None = None
+) -> Iterator[subprocess.Popen[bytes]]:
+    """Run a process that ends with the block, as do its own children. It gets `patience` seconds to stop by itself."""
+    process = subprocess.Popen(
+        command, env=os.environ | environment, stdout=stdout, start_new_session=True, preexec_fn=stop_with_parent
+    )
+    try:
+        yield process
+    finally:
+        process.terminate()
+        # Triton waits for idle gRPC channels too, and its Python stubs ignore SIGTERM.
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(patience)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def is_ready(address: str) -> bool:
+    with contextlib.closing(http.client.HTTPConnection(address, timeout=2)) as connection:
+        try:
+            connection.request("GET", "/v2/health/ready")
+            return connection.getresponse().status == 200
+        except (OSError, http.client.HTTPException):
+            return False

@@ -1,0 +1,137 @@
+"""What every Python model shares: its device, moving tensors in and out, and turning exceptions into responses."""
+
+import contextlib
+import ctypes
+import json
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+import triton_python_backend_utils as triton
+
+from unspool.devices import Array, Device, array_module, to_host
+from unspool.errors import InputError, SetupError
+
+Request: TypeAlias = Any  # triton.InferenceRequest
+Response: TypeAlias = Any  # triton.InferenceResponse
+Answers: TypeAlias = Iterator[tuple[Request, Response]]
+Outputs: TypeAlias = dict[str, Array]
+
+# CuPy keeps freed blocks for reuse. Past this much, they go back to the driver for the other models to use.
+MAX_IDLE_GPU_BYTES = 2 * 2**30
+CONSUMED_CAPSULE = b"used_dltensor"
+
+
+class BusyError(RuntimeError):
+    """The server cannot take the request now; a client may try again."""
+
+
+class Model:
+    """Subclasses define `answer`, and `load` if they hold anything."""
+
+    def initialize(self, arguments: dict[str, str]) -> None:
+        self.config = json.loads(arguments["model_config"])
+        self.folder = Path(arguments["model_repository"], arguments["model_version"])
+        self.device: Device = "gpu" if arguments["model_instance_kind"] == "GPU" else "cpu"
+        self.device_id = int(arguments["model_instance_device_id"])
+        self.arrays = array_module(self.device)
+        if self.device == "gpu":
+            self.arrays.cuda.Device(self.device_id).use()
+        self.load()
+
+    def load(self) -> None:
+        pass
+
+    def answer(self, request: Request) -> Outputs:
+        raise NotImplementedError
+
+    def answer_all(self, requests: list[Request]) -> Answers:
+        for request in requests:
+            yield request, self.respond(request, self.answer, request)
+
+    def execute(self, requests: list[Request]) -> list[Response] | None:
+        if self.device == "gpu":
+            pool = self.arrays.get_default_memory_pool()
+            if pool.free_bytes() > MAX_IDLE_GPU_BYTES:
+                pool.free_all_blocks()
+        if len(requests) == 1:
+            return [response for _, response in self.answer_all(requests)]
+        # Returned together, GPU outputs are copied together: if one caller's shared memory is too small, Triton copies
+        # none, and sends the others whatever their buffers held before.
+        for request, response in self.answer_all(requests):
+            with contextlib.suppress(triton.TritonModelException):  # Triton has told that caller why.
+                request.get_response_sender().send(response, flags=triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+            del response  # before the next one is made
+        return None
+
+    def parameter(self, key: str) -> str | None:
+        return self.config.get("parameters", {}).get(key, {}).get("string_value")
+
+    def respond(self, request: Request, work: Callable[..., Outputs], *arguments: Any) -> Response:
+        """Run `work`, so that whatever it raises fails this request alone."""
+        try:
+            wanted = request.requested_output_names()
+            outputs = work(*arguments)
+            tensors = [self.to_tensor(name, array) for name, array in outputs.items() if name in wanted]
+            self.synchronize()
+            return triton.InferenceResponse(tensors)
+        except Exception as error:
+            return error_response(error)
+
+    def synchronize(self) -> None:
+        """Other processes read our outputs and reuse our inputs' memory, and they cannot see our streams."""
+        if self.device == "gpu":
+            self.arrays.cuda.Device().synchronize()
+
+    def to_tensor(self, name: str, array: Array) -> Any:
+        # DLPack, because the wheel's stub was built for NumPy 1 and misreads NumPy 2 arrays.
+        if isinstance(array, np.ndarray):
+            array = np.require(array, requirements=["C", "W"])
+        else:
+            array = self.arrays.ascontiguousarray(array)
+        capsule = array.__dlpack__()
+        tensor = triton.Tensor.from_dlpack(name, capsule)
+        # Triton marks the capsule as consumed under a name of its own, on which NumPy's destructor crashes.
+        ctypes.pythonapi.PyCapsule_SetName(ctypes.py_object(capsule), CONSUMED_CAPSULE)
+        return tensor
+
+    def on_device(self, tensor: Any) -> Array:
+        """A tensor as an array on this instance's device. Triton may have put it on the host or on another GPU."""
+        if tensor.is_cpu():
+            return self.arrays.asarray(np.from_dlpack(tensor))
+        array = self.arrays.from_dlpack(tensor.to_dlpack())
+        return array if array.device.id == self.device_id else array.copy()
+
+    def device_input(self, request: Request, name: str) -> Array:
+        return self.on_device(triton.get_input_tensor_by_name(request, name))
+
+
+def optional_input(request: Request, name: str) -> np.ndarray | None:
+    return None if triton.get_input_tensor_by_name(request, name) is None else host_input(request, name)
+
+
+def host_input(request: Request, name: str) -> np.ndarray:
+    tensor = triton.get_input_tensor_by_name(request, name)
+    if not tensor.is_cpu():
+        return to_host(array_module("gpu").from_dlpack(tensor.to_dlpack()))
+    return np.from_dlpack(tensor)
+
+
+def error_response(error: Exception) -> Response:
+    codes = triton.TritonError
+    if isinstance(error, InputError):
+        message, code = str(error), codes.INVALID_ARG
+    elif isinstance(error, BusyError):
+        message, code = str(error), codes.UNAVAILABLE
+    elif isinstance(error, SetupError):
+        message, code = str(error), codes.INTERNAL
+    elif isinstance(error, MemoryError) or "out of memory" in str(error).lower():
+        remedy = "Send fewer or smaller files at a time, or serve fewer models (--models) or with a smaller --gpu-pool."
+        message, code = f"The server ran out of memory ({error}). {remedy}", codes.INTERNAL
+    else:
+        triton.Logger.log_error("".join(traceback.format_exception(error)))
+        message, code = f"{type(error).__name__}: {error}. The server's log has the details.", codes.INTERNAL
+    # A message may quote bytes from a damaged file, and Triton can only carry UTF-8.
+    return triton.InferenceResponse(error=triton.TritonError(message.encode(errors="replace").decode(), code))

@@ -1,0 +1,33 @@
+"""The DALI pipeline behind the `normalize` model. Importing this needs only DALI and NumPy."""
+
+from typing import Any
+
+from nvidia.dali import backend, fn, pipeline_def, types
+
+from unspool.devices import Device, gpu_count
+
+
+def serialize_normalize(device: Device) -> bytes:
+    """One image file to FP32 H,W,C in 0..1."""
+    # In older versions of DALI, such as the container's, only the experimental decoder gives 16-bit samples.
+    decoders = fn.decoders if backend.GetSchema("decoders__Image").HasArgument("dtype") else fn.experimental.decoders
+
+    # These are the executor settings that Triton's DALI backend imposes, whatever was serialized.
+    @pipeline_def(
+        batch_size=1,
+        num_threads=4,
+        device_id=0 if device == "gpu" and gpu_count() else None,  # Each GPU instance replaces it with its own.
+        exec_dynamic=False,
+        prefetch_queue_depth=1,
+        output_dtype=types.FLOAT,
+        output_ndim=3,
+    )
+    def normalize() -> Any:
+        file = fn.external_source(name="file", dtype=types.UINT8, ndim=1)
+        # A pipeline has one sample type, so the `validate` step widens 8-bit files.
+        samples = decoders.image(
+            file, device="mixed" if device == "gpu" else "cpu", output_type=types.ANY_DATA, dtype=types.UINT16
+        )
+        return fn.crop_mirror_normalize(samples, dtype=types.FLOAT, std=65535.0, output_layout="HWC")
+
+    return normalize().serialize()

@@ -1,0 +1,63 @@
+"""Building the synthesis plan with the TensorRT that will load it."""
+
+import functools
+import importlib.util
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from unspool.cache import cached_file
+from unspool.codec import runtimes
+from unspool.devices import Device, array_module
+from unspool.errors import SetupError
+
+
+def synthesis_plan(checkpoint: Any, native: bool) -> Path:
+    """The native backend loads only plans from its own TensorRT, which is the one that trtexec beside it links."""
+    if not native:
+        return runtimes.synthesis_plan(checkpoint)
+    trtexec = shutil.which("trtexec") or shutil.which("trtexec", path="/usr/src/tensorrt/bin:/opt/tensorrt/bin")
+    if trtexec is None:
+        if importlib.util.find_spec("tensorrt") and not importlib.util.find_spec("tensorrt_rtx"):
+            return runtimes.synthesis_plan(checkpoint)
+        raise SetupError("Triton's TensorRT backend needs a plan from its own TensorRT. Put its trtexec on PATH.")
+    arguments = trtexec_arguments(runtimes.synthesis_profile(checkpoint))
+
+    def build() -> bytes:
+        with tempfile.TemporaryDirectory() as folder:
+            plan = Path(folder, "model.plan")
+            command = [trtexec, f"--onnx={checkpoint.synthesis_path}", f"--saveEngine={plan}", *arguments]
+            run = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+            if run.returncode:
+                raise SetupError(f"trtexec could not build the decoder. Its last words:\n{run.stdout[-2000:]}")
+            return plan.read_bytes()
+
+    # The first line of trtexec's help holds TensorRT's version and build number.
+    banner = subprocess.run([trtexec, "--help"], capture_output=True, text=True).stdout.partition("\n")[0]
+    gpu = array_module("gpu").cuda.runtime.getDeviceProperties(0)["name"].decode()
+    return cached_file(["trtexec", checkpoint.identity, banner, gpu, *arguments], ".plan", build)
+
+
+def trtexec_arguments(profile: Mapping[str, Sequence[Sequence[int]]]) -> list[str]:
+    shapes = [
+        f"--{kind}Shapes=" + ",".join(f"{name}:{'x'.join(map(str, sizes[index]))}" for name, sizes in profile.items())
+        for index, kind in enumerate(("min", "opt", "max"))
+    ]
+    return ["--stronglyTyped", "--skipInference", *shapes]
+
+
+@functools.cache
+def encoder_device(device: Device, native: bool) -> Device:
+    """The encoder runs inside a Python model, so on the GPU it needs TensorRT's Python package."""
+    if device == "gpu" and native and not any(map(importlib.util.find_spec, ("tensorrt", "tensorrt_rtx"))):
+        print(
+            "This Triton has no TensorRT Python package, so `compress` and `reconstruct` will encode on the CPU. "
+            "Decoding stays on the GPU. Add the package that matches its TensorRT to encode there too.",
+            file=sys.stderr,
+        )
+        return "cpu"
+    return device

@@ -1,0 +1,135 @@
+"""Turning the model repository into one that Triton can load on this machine."""
+
+import re
+import shutil
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from google.protobuf import text_format
+from tritonclient.grpc.model_config_pb2 import ModelConfig, ModelInstanceGroup
+
+from unspool.devices import Device
+from unspool.errors import InputError, SetupError
+from unspool.limits import limit
+
+PUBLIC_MODELS = ("reconstruct", "compress", "decompress", "tiff_to_tensor", "video_frames", "inspect")
+# Marks a folder as ours, so that building again may replace it.
+MARKER = ".unspool-build"
+
+
+@dataclass(frozen=True, kw_only=True)
+class BuildOptions:
+    device: Device
+    checkpoint: Path | None
+    models: tuple[str, ...]
+    native: bool  # for Triton's native backends, not the wheel's
+    max_queue: int | None
+    max_result: int | None
+
+
+def source_repository() -> Path:
+    """A wheel carries the repository inside the package; a checkout has it beside the package."""
+    package = Path(__file__).parents[1]
+    inside = package / "model_repository"
+    return inside if inside.is_dir() else package.parent / "model_repository"
+
+
+def read_config(name: str, device: Device) -> Any:
+    folder = source_repository() / name
+    special = folder / "configs" / f"{device}.pbtxt"
+    return text_format.Parse((special if special.exists() else folder / "config.pbtxt").read_text(), ModelConfig())
+
+
+def check_model_path(path: Path) -> None:
+    """The DALI backend refuses other characters, and the Python backend hands the path to a shell."""
+    if not re.fullmatch(r"[A-Za-z0-9_./-]+", str(path)) or ".." in str(path):
+        raise SetupError(
+            f"Triton cannot load from {path}: the path may hold only letters, digits and _ . - /. "
+            "Choose another --output, or set TMPDIR."
+        )
+
+
+def with_members(models: tuple[str, ...], device: Device) -> list[str]:
+    """The models and those that they call."""
+    names = list(models)
+    for model in models:
+        config = read_config(model, device)
+        names += [step.model_name for step in config.ensemble_scheduling.step]
+        if "calls" in config.parameters:
+            names.append(config.parameters["calls"].string_value)
+    return list(dict.fromkeys(names))
+
+
+def build_repository(output: Path, options: BuildOptions) -> None:
+    output = output.resolve()
+    if output.exists() and not (output / MARKER).exists() and (output.is_file() or any(output.iterdir())):
+        raise InputError(f"{output} exists and was not made by `unspool build`. Choose a new or empty folder.")
+    names = with_members(options.models, options.device)
+    check_model_path(output)
+    output.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=output.parent, prefix=f".{output.name}.") as scratch:
+        staged = Path(scratch, "repository")
+        for name in names:
+            build_model(name, staged / name, options)
+        (staged / MARKER).touch()
+        if output.exists():
+            output.rename(Path(scratch, "previous"))
+        staged.rename(output)
+
+
+def build_model(name: str, folder: Path, options: BuildOptions) -> None:
+    config = read_config(name, options.device)
+    version = folder / "1"
+    version.mkdir(parents=True)
+    tune(config, options)
+    if config.backend == "python":
+        shutil.copyfile(source_repository() / name / "1" / "model.py", version / "model.py")
+    elif config.backend == "dali":
+        shutil.copyfile(normalize_pipeline(options.device), version / "model.dali")
+    if name == "synthesis" or "checkpoint" in config.parameters:
+        add_codec(config, version, options)
+    (folder / "config.pbtxt").write_text(text_format.MessageToString(config, use_short_repeated_primitives=True))
+
+
+def tune(config: Any, options: BuildOptions) -> None:
+    for group in config.instance_group:
+        # Left to choose, Triton would fall back to the CPU without a word.
+        if group.kind == ModelInstanceGroup.KIND_AUTO:
+            group.kind = ModelInstanceGroup.KIND_GPU if options.device == "gpu" else ModelInstanceGroup.KIND_CPU
+    if config.backend == "tensorrt" and not options.native:
+        config.parameters["FORCE_CPU_ONLY_INPUT_TENSORS"].string_value = "no"  # Its stand-in is a Python model.
+    if config.max_batch_size > 1:
+        config.max_batch_size = min(max(limit("batch"), 1), 2**31 - 1)
+    if options.max_queue and config.HasField("dynamic_batching"):
+        config.dynamic_batching.default_queue_policy.max_queue_size = options.max_queue
+    if options.max_result and "max_result_bytes" in config.parameters:
+        config.parameters["max_result_bytes"].string_value = str(options.max_result)
+
+
+def normalize_pipeline(device: Device) -> Path:
+    import nvidia.dali
+
+    from unspool.cache import cached_file
+    from unspool.serving import pipelines
+
+    key = ["normalize", device, nvidia.dali.__version__, Path(pipelines.__file__).read_text()]
+    return cached_file(key, ".dali", lambda: pipelines.serialize_normalize(device))
+
+
+def add_codec(config: Any, version: Path, options: BuildOptions) -> None:
+    from unspool.codec import load_checkpoint
+    from unspool.serving import plans
+
+    checkpoint = load_checkpoint(options.checkpoint)
+    if config.backend == "python":
+        config.parameters["checkpoint"].string_value = str(checkpoint.folder.resolve())
+        if "encoder_device" in config.parameters:
+            config.parameters["encoder_device"].string_value = plans.encoder_device(options.device, options.native)
+        return
+    next(tensor for tensor in config.input if tensor.name == "latents").dims[-1] = checkpoint.latent_channels
+    if config.backend == "tensorrt":
+        shutil.copyfile(plans.synthesis_plan(checkpoint, options.native), version / "model.plan")
+    else:
+        shutil.copyfile(checkpoint.synthesis_path, version / "model.onnx")

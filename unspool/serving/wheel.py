@@ -1,0 +1,63 @@
+"""Making the `tritonserver` binary of the `nvidia-pytriton` wheel runnable."""
+
+import importlib.util
+import os
+import shutil
+import sys
+import sysconfig
+from pathlib import Path
+
+from unspool.errors import SetupError
+from unspool.serving import backends
+
+PYTHON_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
+
+
+def prepare(scratch: Path) -> tuple[list[str], dict[str, str]]:
+    """Lay out a backend directory beside the models in `scratch`. Return the command's start and its environment."""
+    spec = importlib.util.find_spec("pytriton")
+    if spec is None or spec.origin is None:
+        raise SetupError('Triton is not installed. Install the "server" extra, or name a binary with --tritonserver.')
+    package = Path(spec.origin).parent
+    home = package / "tritonserver"
+    stub = home / "python_backend_stubs" / PYTHON_VERSION / "triton_python_backend_stub"
+    if not stub.exists():
+        offered = ", ".join(sorted(folder.name for folder in stub.parents[1].iterdir()))
+        raise SetupError(f"Triton's wheel does not support Python {PYTHON_VERSION}. It supports {offered}.")
+
+    python_backend = scratch / "backends" / "python"
+    shutil.copytree(home / "backends" / "python", python_backend)
+    Path(shutil.copy(stub, python_backend)).chmod(0o755)
+    for name in backends.NAMES:
+        folder = python_backend.with_name(name)
+        folder.mkdir()
+        (folder / "model.py").write_text(f"from {backends.__name__}.{name} import TritonPythonModel\n")
+    # The stub ignores PYTHONPATH.
+    search_path = [str(Path(folder).resolve()) for folder in sys.path]
+    for model in scratch.rglob("model.py"):
+        model.write_text(f"import sys\nsys.path[:0] = {search_path!a}\n{model.read_text()}")
+
+    # A folder of its own, because putting all of /usr/lib first could hide the GPU driver's libraries.
+    libraries = scratch / "lib"
+    libraries.mkdir()
+    libpython = find_libpython()
+    (libraries / libpython.name).symlink_to(libpython)
+    environment = {
+        "LD_LIBRARY_PATH": prepended("LD_LIBRARY_PATH", package.with_name("nvidia_pytriton.libs"), libraries),
+        # The stub takes its packages from the first python3 on PATH.
+        "PATH": prepended("PATH", Path(sys.executable).parent),
+    }
+    return [str(home / "bin" / "tritonserver"), f"--backend-directory={python_backend.parent}"], environment
+
+
+def find_libpython() -> Path:
+    name = f"libpython{PYTHON_VERSION}.so.1.0"
+    system = Path("/usr/lib", sysconfig.get_config_var("MULTIARCH") or "")
+    for folder in (Path(sys.base_prefix, "lib"), sysconfig.get_config_var("LIBDIR") or system, system, "/usr/lib64"):
+        if Path(folder, name).exists():
+            return Path(folder, name)
+    raise SetupError(f"Triton needs {name}. Install it (apt install libpython{PYTHON_VERSION}), or use another Python.")
+
+
+def prepended(variable: str, *folders: Path) -> str:
+    return os.pathsep.join(filter(None, [*map(str, folders), os.environ.get(variable)]))
