@@ -4,7 +4,8 @@
 
 Each call is given one file three times, as bytes in host memory. GPU peaks are NVML's used memory above an idle CUDA
 context, result included, so nothing else may use the GPU meanwhile. CPU peaks are the whole process's resident memory.
-Each reader has its own process, so that none inherits another's pools.
+Each reader has its own process, so that none inherits another's pools. "DALI bands" streams `read_tiffs`' bands through
+DALI's decoder, with no check for damage.
 """
 
 import argparse
@@ -25,6 +26,7 @@ import tifffile
 
 import unspool
 from benchmarks.measure import save, seconds, spread
+from benchmarks.tiff_dali_bands import DaliBands
 from unspool.devices import array_module, gpu_count, to_host
 
 LAYOUTS: dict[str, dict[str, Any]] = {
@@ -115,8 +117,11 @@ def measure_case(
 ) -> dict[str, Any]:
     dtype = variant.split()[0]
     files = [folder / layout if "paths" in variant else np.fromfile(folder / layout, np.uint8)] * FILES
+    read: Callable[[Any], Any]
     if reader == "unspool":
         read = partial(unspool.read_tiffs, dtype=dtype, device=device)
+    elif reader == "DALI bands":
+        read = DaliBands(device)
     else:
         read = stock_reader(device, dynamic=reader == "stock dynamic")
 
@@ -154,6 +159,7 @@ def measure_reader(folder: Path, device: str, reader: str, cases: list[tuple[str
             rows.append(row | measure_case(folder, device, reader, variant, layout, gauge, runs))
         except Exception as error:
             rows.append(row | {"error": repr(error)[:300]})
+        print(rows[-1], flush=True)
         release_pools(device, reader)
     return rows
 
@@ -167,6 +173,7 @@ def jobs() -> list[tuple[str, str, list[tuple[str, str]], int]]:
         (device, "unspool", every, 5),
         (device, "stock dynamic", float32, 3),
         (device, "stock legacy", float32[:1], 3),
+        (device, "DALI bands", float32, 3),
     ]
     return [*listed, ("cpu", "unspool", float32, 1)] if device == "gpu" else listed
 

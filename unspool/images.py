@@ -199,7 +199,7 @@ def _decode(image: Image.Image, data: np.ndarray, name: str) -> np.ndarray:
     if image.format == "PNG":
         _check_png(data)
         # Unlike Pillow, libpng keeps 16-bit colour and refuses missing rows.
-        pixels = np.atleast_3d(imagecodecs.png_decode(data))
+        pixels = np.atleast_3d(imagecodecs.png_decode(data))  # type: ignore[arg-type]
         return pixels if pixels.shape[2] >= bands else np.dstack([pixels, np.full_like(pixels[..., 0], 255)])
     if image.format in ("JPEG", "MPO"):
         _check_jpeg(data)
@@ -244,7 +244,7 @@ def _orientation(image: Image.Image, data: np.ndarray) -> int:
             if kind == b"eXIf":
                 image.info["exif"] = chunk[4:-4].tobytes()
     try:
-        orientation = Image.Image.getexif(image).get(_EXIF_ORIENTATION)
+        orientation = Image.Image.getexif(image).get(_EXIF_ORIENTATION, 1)
     except (SyntaxError, ValueError, OSError, struct.error):
         return 1  # viewers show a picture whose EXIF block is broken
     return int(orientation) if orientation in range(1, 9) else 1

@@ -12,6 +12,7 @@ from numpy.testing import assert_array_equal
 
 import unspool.tiff
 from tests.tiff.files import noise
+from unspool.tiff.lzw import decoded_size
 
 
 @pytest.fixture(scope="module")
@@ -29,6 +30,8 @@ def decode(kernels, encoded, capacity):
     output = np.full(capacity + 64, 0xAB, np.uint8)
     kernels.launch_decode_lzw(1, packed.ctypes, table.ctypes, output.ctypes, capacity)
     assert (output[capacity:] == 0xAB).all()
+    size = decoded_size(packed)  # the host's check must agree with the kernel's
+    assert table[1] == (size if size <= capacity else -1)
     return None if table[1] < 0 else output[: table[1]].tobytes()
 
 

@@ -1,6 +1,7 @@
 import hashlib
 import io
 import json
+import struct
 
 import numpy as np
 import pytest
@@ -121,6 +122,16 @@ def test_thumbnails_levels_and_masks_are_not_pages(device):
         read(double, device)
     with pytest.raises(unspool.InputError, match="has no page 2"):
         read(double, device, page=2)
+
+
+def test_unmarked_small_page_is_a_thumbnail_only_after_a_cameras_picture(device):
+    image = noise((240, 320))
+    data = pages((image, {"extratags": [(34664, "I", 1, 8)]}), (image[::2, ::2], {}))
+    with pytest.raises(unspool.InputError, match="has 2 pages"):
+        read(data, device)
+    # tifffile does not write the EXIF pointer, 34665.
+    camera = data.replace(struct.pack("<HHI", 34664, 4, 1), struct.pack("<HHI", 34665, 4, 1), 1)
+    assert_array_equal(read(camera, device, "stored")[..., 0], image)
 
 
 def test_picture_below_its_thumbnail(device):

@@ -43,6 +43,7 @@ def test_palette_is_expanded(device, small_bands, index_type, white):
     colours = noise((3, np.iinfo(index_type).max + 1), seed=1) & white
     data = tiff(indices, photometric="palette", colormap=colours, compression="lzw", predictor=True, tile=(32, 32))
     assert_allclose(read(data, device), colours.T[indices] / white, rtol=1e-6)
+    assert_array_equal(read(data, device, white_level=255), read(data, device))
     assert_array_equal(read(data, device, "stored")[..., 0], indices)
 
 

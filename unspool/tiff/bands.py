@@ -193,7 +193,7 @@ def _decode_any(band: Band, index: int, data: np.ndarray, target: np.ndarray, si
     if directory.compression == COMPRESSION.OJPEG and not encoded.startswith(b"\xff\xd8"):
         raise InputError(
             f"{band.layout.name} uses a form of old-style JPEG compression that cannot be read. "
-            "Convert it with tiffcp -c lzw."
+            "Convert it with libtiff's tiff2rgba."
         )
     # libjpeg paints what is missing gray, and only warns.
     if directory.compression in JPEG_COMPRESSIONS - {6} and not directory.jpegheader and b"\xff\xd9" not in encoded:
@@ -231,7 +231,10 @@ def _upsample_chroma(band: Band, data: np.ndarray, rows: int) -> np.ndarray:
     """Unpack YCbCr stored as blocks of luma with one Cb and Cr each, which tifffile does not read."""
     directory, width = band.plane.directory, band.plane.segment_width
     if (directory.bitspersample, directory.planarconfig, directory.predictor, directory.fillorder) != (8, 1, 1, 1):
-        raise ValueError("subsampled YCbCr is read only as interleaved 8-bit samples with no predictor")
+        raise InputError(
+            f"{band.layout.name} holds subsampled YCbCr, which is read only as interleaved 8-bit samples with no "
+            "predictor. Export it as RGB."
+        )
     wide, high = directory.subsampling or (2, 2)
     down, across, block_bytes = -(-rows // high), -(-width // wide), wide * high + 2
     if directory.compression != COMPRESSION.NONE:

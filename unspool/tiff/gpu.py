@@ -1,10 +1,11 @@
 """The engine's GPU workers. Each has a stream, a pinned buffer and a slice of one scratch allocation.
 
-DALI is not used for this. Its decoders return wrong pixels for some damaged strips with no error, and nvCOMP, its
-Deflate decoder, leaves its behaviour on damaged input undefined. So checksummed codecs run on the host's cores,
-and LZW, which is too slow there, runs in a kernel that checks every code.
+DALI can return wrong pixels for a damaged strip with no error, and checking a strip first costs about as much as
+decoding it. So checksummed codecs run on the host's cores, and LZW, which is too slow there, runs in a kernel that
+checks every code. benchmarks/tiff.py measures the same bands through DALI beside this.
 """
 
+import threading
 from collections.abc import Sequence
 from importlib.resources import files
 
@@ -23,6 +24,7 @@ LARGEST_LZW_SEGMENT = 64 * 2**20  # keeps the kernel's bit positions within 31 b
 GAP_BYTES = 16  # writers align segments or frame them, and one copy with the gaps beats many without
 COLOURING_GROWTH = 6  # a one-byte index becomes three 16-bit colours
 
+_COMPILING = threading.Lock()  # CuPy compiles on first use, and would do so once in every thread
 _KERNELS = cupy.RawModule(code=files(__package__).joinpath("kernels.cu").read_text())
 _normalize = cupy.ElementwiseKernel(
     "S sample, float32 origin, float32 sign, float32 white, float32 mean, float32 deviation",
@@ -45,6 +47,11 @@ def run_on_gpu(tasks: Sequence[Task]) -> None:
     cupy.cuda.get_current_stream().synchronize()
     workers = [_Worker(pinned[index], slices[index, :band_bytes], slices[index, band_bytes:]) for index in range(count)]
     share_out(tasks, workers)
+
+
+def _kernel(name: str) -> cupy.RawKernel:
+    with _COMPILING:
+        return _KERNELS.get_function(name)
 
 
 def _aligned(size: int) -> int:
@@ -92,7 +99,7 @@ class _Worker:
         if band.swapped or band.differenced:
             rows, width, bands = band.shape
             options = map(np.int32, (width, bands, dtype.itemsize, band.swapped, band.differenced))
-            _KERNELS.get_function("restore_rows")((rows, bands), (THREADS,), (self._samples, *options))
+            _kernel("restore_rows")((rows, bands), (THREADS,), (self._samples, *options))
         return self._samples[:size].view(dtype).reshape(band.shape)
 
     def _decode_lzw(self, band: Band) -> bool:
@@ -107,7 +114,7 @@ class _Worker:
         self._packed[:size].set(self._pinned[:size], self._stream)
         table = self._packed[:table_bytes].view(np.int32)
         arguments = (self._packed, table, self._samples, np.int32(whole))
-        _KERNELS.get_function("decode_lzw")((len(counts),), (THREADS,), arguments)
+        _kernel("decode_lzw")((len(counts),), (THREADS,), arguments)
         # Into pinned memory: a pageable copy would hold up the other workers' calls while it waits.
         answers = table.get(self._stream, out=self._pinned[:table_bytes].view(np.int32))
         self._stream.synchronize()
@@ -128,7 +135,8 @@ class _Worker:
 
 def _convert(samples: Array, terms: Array | None, target: Array) -> None:
     channels = samples.transpose(2, 0, 1)
-    if terms is None:
-        target[...] = channels
-    else:
-        _normalize(channels, *terms, target)
+    with _COMPILING:
+        if terms is None:
+            target[...] = channels
+        else:
+            _normalize(channels, *terms, target)

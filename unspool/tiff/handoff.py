@@ -1,25 +1,30 @@
 """Preparing a file for a serialized DALI pipeline, which cannot check or correct what it decodes."""
 
 import io
+import os
+from concurrent.futures import ThreadPoolExecutor
 
+import imagecodecs
 import numpy as np
 import tifffile
 from tifffile import COMPRESSION, PHOTOMETRIC
 
 from unspool.errors import InputError
 from unspool.sources import Source, source_bytes
+from unspool.tiff.engine import MAX_WORKERS
 from unspool.tiff.layout import Layout, describe_tiff
 from unspool.tiff.reading import picture_dtype
 
 MAX_DALI_BANDS = 32
+DALI_COMPRESSIONS = (COMPRESSION.NONE, COMPRESSION.LZW, COMPRESSION.ADOBE_DEFLATE, COMPRESSION.DEFLATE)
+LARGEST_COMPRESSED_SEGMENT = 8 * 2**20  # the GPU decodes in parallel only across segments
 
 
 def for_dali(data: Source, name: str) -> tuple[np.ndarray, np.dtype]:
     """Return a file that DALI decodes exactly on any device, as a flat uint8 array, and `read_image`'s sample type.
 
-    The file always holds 16-bit samples: `read_image`'s, times 257 if those are 8-bit. An uncompressed 16-bit gray or
-    RGB TIFF is returned as it is, with only its headers read. Anything else is decoded here and rewritten as one.
-    That includes compressed TIFFs, because only decoding shows that a strip is whole.
+    The file always holds 16-bit samples: `read_image`'s, times 257 if those are 8-bit. A whole 16-bit gray or RGB
+    TIFF, uncompressed, LZW or Deflate, is returned as it is. Anything else is decoded here and rewritten as one.
     """
     from unspool.images import read_image, sniff  # which imports this package
 
@@ -32,7 +37,7 @@ def for_dali(data: Source, name: str) -> tuple[np.ndarray, np.dtype]:
                 f"{name} has {layout.shape[2]} bands, and DALI decodes at most {MAX_DALI_BANDS}. "
                 "Use compress and decompress, which take more."
             )
-        if _is_plain(layout):
+        if _is_plain(layout) and _is_whole(layout, encoded):
             return encoded, dtype
     image = read_image(encoded, name)
     return _plain_tiff(image if image.dtype == np.uint16 else image * np.uint16(257)), image.dtype
@@ -43,8 +48,10 @@ def _is_plain(layout: Layout) -> bool:
     return (
         (layout.photometric, layout.stored_bands) in ((PHOTOMETRIC.MINISBLACK, 1), (PHOTOMETRIC.RGB, 3))
         and directory.tags.valueof(262) == layout.photometric
-        and (directory.compression, directory.bitspersample, directory.planarconfig) == (COMPRESSION.NONE, 16, 1)
-        and (directory.tags.valueof(274, 1), directory.predictor, directory.fillorder) == (1, 1, 1)
+        and directory.compression in DALI_COMPRESSIONS
+        and directory.predictor in ((1,) if directory.compression == COMPRESSION.NONE else (1, 2))
+        and (directory.bitspersample, directory.planarconfig) == (16, 1)
+        and (directory.tags.valueof(274, 1), directory.fillorder) == (1, 1)
         and not directory.extrasamples
         and directory.treeindex == (0,)
         and _is_regular(layout)
@@ -56,8 +63,7 @@ def _is_regular(layout: Layout) -> bool:
     directory, plane = layout.directory, layout.planes[0]
     codes = [tag.code for tag in directory.tags.values() if tag.code != 270]
     counts = directory.tags.get(325 if directory.is_tiled else 279)
-    tile_bytes = plane.segment_height * plane.segment_width * plane.samples * 2
-    expected = np.full(plane.counts.size, tile_bytes) if directory.is_tiled else plane.counts.ravel()
+    expected = _segment_sizes(layout) if directory.compression == COMPRESSION.NONE else plane.counts.ravel()
     return bool(
         len(codes) == len(set(codes))
         and counts is not None
@@ -66,6 +72,38 @@ def _is_regular(layout: Layout) -> bool:
         and np.array_equal(directory.databytecounts, expected)
         and (plane.offsets.ravel() + expected).max() <= layout.storage.size
     )
+
+
+def _segment_sizes(layout: Layout) -> np.ndarray:
+    """The decoded bytes of each segment. Tiles are padded, and the last strip is not."""
+    plane = layout.planes[0]
+    rows = np.full(plane.counts.size, plane.segment_height)
+    if not layout.directory.is_tiled:
+        rows[-1] -= rows.sum() - layout.height
+    return rows * plane.segment_width * plane.samples * layout.stored_dtype.itemsize
+
+
+def _is_whole(layout: Layout, encoded: np.ndarray) -> bool:
+    """Whether every compressed segment is sound. Given a damaged one, DALI can return wrong pixels and no error."""
+    plane, compression = layout.planes[0], layout.directory.compression
+    if compression == COMPRESSION.NONE:
+        return True
+    from unspool.tiff.lzw import decoded_size  # Numba is slow to import
+
+    def is_sound(offset: int, count: int, size: int) -> bool:
+        data = encoded[offset : offset + count]
+        if compression == COMPRESSION.LZW:
+            return decoded_size(data) == size
+        try:  # Deflate's checksum covers the inflated bytes.
+            return len(imagecodecs.deflate_decode(data, out=size + 1)) == size  # type: ignore[arg-type]
+        except imagecodecs.DeflateError:
+            return False
+
+    sizes = _segment_sizes(layout)
+    if sizes.max() > LARGEST_COMPRESSED_SEGMENT:
+        return False
+    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MAX_WORKERS)) as pool:
+        return all(pool.map(is_sound, plane.offsets.flat, plane.counts.flat, sizes.tolist()))
 
 
 def _plain_tiff(image: np.ndarray) -> np.ndarray:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from unspool.errors import InputError
 
 REDUCED, MASK = 1, 4  # bits of NewSubfileType
+EXIF_TAG, EXIF_THUMBNAIL_SIDE = 34665, 160
 
 # Size, sample layout, compression, colour, orientation and the positions of the strips or tiles.
 PIXEL_TAGS = {256, 257, 258, 259, 262, 266, 273, 274, 277, 278, 279, 284, 317, 320, 322, 323, 324, 325, 338, 339, 347}
@@ -108,10 +109,12 @@ def _full_resolution(tiff: Any, name: str) -> Iterator[Any]:
 
 
 def _is_unmarked_level(tiff: Any, directory: Any, full: Any) -> bool:
-    """Slide scanners and some pyramid writers do not mark their reduced copies."""
+    """Cameras, slide scanners and some pyramid writers do not mark their reduced copies."""
     if directory.imagewidth >= full.imagewidth:
         return False
     if tiff.is_svs or tiff.is_ndpi:
+        return True
+    if EXIF_TAG in full.tags and EXIF_TAG not in directory.tags and max(directory.shaped[2:4]) <= EXIF_THUMBNAIL_SIDE:
         return True
     scale = full.imagewidth / max(directory.imagewidth, 1)
     in_proportion = abs(full.imagelength / scale - directory.imagelength) <= 1 + full.imagelength / full.imagewidth

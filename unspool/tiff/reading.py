@@ -71,7 +71,8 @@ def read_tiffs(
                 tasks += plan(layout, window, picture, None)
             else:
                 target, window = as_stored(layout, picture, window)
-                tasks += plan(layout, window, target, xp.asarray(coefficients(layout, white_level, means, stds)))
+                white = white_level if layout.palette is None else None  # a colour map has its own white
+                tasks += plan(layout, window, target, xp.asarray(coefficients(layout, white, means, stds)))
         _runner(place)(tasks)
     except MemoryError as error:
         raise InputError(
@@ -164,7 +165,7 @@ def _per_band(option: str, value: float | Sequence[float] | None, default: float
     try:
         values = np.ravel(np.asarray(default if value is None else value, np.float32))
     except (TypeError, ValueError):
-        values = np.empty(0)
+        values = np.empty(0, np.float32)
     if len(values) not in (1, bands) or not np.isfinite(values).all():
         raise InputError(f"{option} is {value!r}; give one finite number, or one for each of the {bands} bands.")
     return values
