@@ -1,0 +1,215 @@
+"""Training loaders on ImageNet-sized photographs, with RandomResizedCrop(224), a flip and Normalize.
+
+    python -m benchmarks.loading --photos DIR
+
+A few hundred distinct crops are repeated through hard links, so every loader reads from the page cache.
+"""
+
+import argparse
+import contextlib
+import gzip
+import io
+import os
+import sys
+import tarfile
+import tempfile
+import time
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import psutil
+import torch
+from nvidia.dali import Pipeline, fn, pipeline_def, types
+from torch.utils.data import DataLoader
+from torchvision import datasets, transforms
+
+from benchmarks import measure
+from benchmarks.loading_photos import add_photo_options, as_jpeg, imagenet_sized
+from unspool import Codec
+from unspool.dali import ShardSource
+from unspool.loading.pipelines import HARDWARE_DECODER_LOAD
+from unspool.torch import Loader
+
+Epoch: TypeAlias = Callable[[], Iterable[torch.Tensor]]
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+TRANSFORM = transforms.Compose(
+    [
+        transforms.RandomResizedCrop(224),
+        transforms.RandomHorizontalFlip(),
+        transforms.ToTensor(),
+        transforms.Normalize(MEAN, STD),
+    ]
+)
+CORES = len(os.sched_getaffinity(0))
+CASES = ("shard workers", "unspool nic", "unspool jpeg", "dali jpeg", "torchvision jpeg")
+
+
+def write_shards(folder: Path, files: list[bytes], extension: str, copies: int, *, gzipped: bool = False) -> Path:
+    with tarfile.open(fileobj=(tar := io.BytesIO()), mode="w", format=tarfile.GNU_FORMAT) as archive:
+        for number, file in enumerate(files):
+            for name, content in ((f"{number}.{extension}", file), (f"{number}.cls", b"%d" % number)):
+                member = tarfile.TarInfo(name)
+                member.size = len(content)
+                archive.addfile(member, io.BytesIO(content))
+    folder.mkdir()
+    first, *others = (folder / f"{copy:05d}{'.tar.gz' if gzipped else '.tar'}" for copy in range(copies))
+    first.write_bytes(gzip.compress(tar.getvalue(), 1) if gzipped else tar.getvalue())
+    for path in others:
+        path.hardlink_to(first)
+    return folder
+
+
+def write_class_folders(folder: Path, files: list[bytes], copies: int) -> Path:
+    for number, file in enumerate(files):
+        (folder / str(number)).mkdir(parents=True)
+        first, *others = (folder / str(number) / f"{copy}.jpg" for copy in range(copies))
+        first.write_bytes(file)
+        for path in others:
+            path.hardlink_to(first)
+    return folder
+
+
+@contextlib.contextmanager
+def unspool_loader(folder: Path, batch_size: int) -> Iterator[Epoch]:
+    with contextlib.closing(Loader(folder, batch_size, transform=TRANSFORM, shuffle=True)) as loader:
+        yield lambda: (images for images, _ in loader)
+
+
+@contextlib.contextmanager
+def torchvision_loader(folder: Path, batch_size: int) -> Iterator[Epoch]:
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    options = {"num_workers": min(16, CORES), "pin_memory": device == "cuda", "persistent_workers": True}
+    loader = DataLoader(datasets.ImageFolder(folder, TRANSFORM), batch_size, shuffle=True, **options)
+    yield lambda: (images.to(device, non_blocking=True) for images, _ in loader)
+
+
+@contextlib.contextmanager
+def stock_dali(folder: Path, batch_size: int) -> Iterator[Epoch]:
+    """DALI's usual ImageNet pipeline, with the same share for the hardware decoder as Unspool gives it."""
+    gpu = torch.cuda.is_available()
+    hints = {"preallocate_height_hint": 500, "preallocate_width_hint": 500}
+    decoder = {"device": "mixed", "hw_decoder_load": HARDWARE_DECODER_LOAD, "affine": False, **hints} if gpu else {}
+
+    @pipeline_def(batch_size=batch_size, num_threads=min(12, CORES), device_id=0 if gpu else None)
+    def define() -> Any:
+        files, labels = fn.readers.file(file_root=str(folder), random_shuffle=True, name="reader")
+        images = fn.resize(fn.decoders.image_random_crop(files, **decoder), size=(224, 224))
+        scaling = {"mean": [255 * value for value in MEAN], "std": [255 * value for value in STD]}
+        return fn.crop_mirror_normalize(images, mirror=fn.random.coin_flip(), dtype=types.FLOAT, **scaling), labels
+
+    pipeline = define()
+    steps = -(-pipeline.epoch_size("reader") // batch_size)
+    yield lambda: (torch.from_dlpack(pipeline.run()[0].as_tensor()) for _ in range(steps))
+
+
+def cpu_seconds() -> float:
+    process = psutil.Process()
+    return sum(sum(member.cpu_times()[:2]) for member in (process, *process.children(recursive=True)))
+
+
+def drain(epoch: Epoch) -> int:
+    count = 0
+    for images in epoch():
+        if images.shape[1:] != (3, 224, 224) or images.dtype != torch.float32:
+            raise ValueError(f"A batch is {images.dtype} {tuple(images.shape)}.")
+        count += len(images)
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return count
+
+
+def throughput(epoch: Epoch, seconds: float) -> dict[str, Any]:
+    """Whole epochs after the first, each timed from its start."""
+    drain(epoch)
+    rates: list[float] = []
+    start, cpu_before = time.perf_counter(), cpu_seconds()
+    while not rates or time.perf_counter() - start < seconds:
+        begun = time.perf_counter()
+        rates.append(drain(epoch) / (time.perf_counter() - begun))
+    cores = (cpu_seconds() - cpu_before) / (time.perf_counter() - start)
+    return {"images_per_second": measure.spread(rates), "cpu_cores": round(cores, 1)}
+
+
+def shard_workers(folder: Path, runs: int = 3) -> dict[str, Any]:
+    """The first epoch over gzipped shards, with nothing decoded, so that inflating them is the bottleneck."""
+
+    def start(workers: int) -> Pipeline:
+        @pipeline_def(batch_size=64, num_threads=1, device_id=None, py_num_workers=workers)
+        def define() -> Any:
+            source = ShardSource(folder, 64, fields=["label"])
+            options = {"batch": True, "batch_info": True, "parallel": True, "prefetch_queue_depth": 2 * workers}
+            return fn.external_source(source, num_outputs=1, **options)[0]
+
+        pipeline = define()
+        pipeline.start_py_workers()
+        return pipeline
+
+    # DALI will not fork once CUDA has started, so every worker is started before any pipeline is built.
+    waiting = [(workers, start(workers)) for _ in range(runs) for workers in (1, 4)]
+    rates: dict[int, list[float]] = {1: [], 4: []}
+    while waiting:
+        workers, pipeline = waiting.pop()
+        pipeline.build()
+        count, begun = 0, time.perf_counter()
+        with contextlib.suppress(StopIteration):
+            while True:
+                count += len(pipeline.run()[0])
+        rates[workers].append(count / (time.perf_counter() - begun))
+    one, four = (measure.spread(values) for values in rates.values())
+    return {"samples_per_second": {"1": one, "4": four}, "speedup": round(four["median"] / one["median"], 2)}
+
+
+def run_case(case: str, args: argparse.Namespace, pictures: list[Any], jpegs: list[bytes], scratch: Path) -> dict:
+    copies, folder, files = -(-args.samples // len(jpegs)), scratch / case, jpegs
+    if case == "shard workers":
+        bitmaps = [b"P6 %d %d 255 " % picture.shape[1::-1] + picture.tobytes() for picture in pictures[:8]]
+        return shard_workers(write_shards(folder, bitmaps, "ppm", 48, gzipped=True))
+    if case == "unspool nic":
+        files = list(map(partial(Codec().encode, quality=args.quality), pictures))
+    if case.startswith("unspool"):
+        loader = unspool_loader(write_shards(folder, files, case.split()[1], copies), args.batch_size)
+    else:
+        peer = stock_dali if case == "dali jpeg" else torchvision_loader
+        loader = peer(write_class_folders(folder, files, copies), args.batch_size)
+    with loader as epoch:
+        sizes = {"samples": copies * len(files), "dataset_bytes": copies * sum(map(len, files))}
+        return throughput(epoch, args.seconds) | sizes
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    add_photo_options(parser)
+    parser.add_argument("--samples", type=int, default=20_000, help="in an epoch")
+    parser.add_argument("--batch-size", type=int, default=256)
+    parser.add_argument("--seconds", type=float, default=3, help="time whole epochs for at least this long")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
+    args = parser.parse_args()
+
+    pictures = imagenet_sized(args.photos, args.crops)
+    with ThreadPoolExecutor(CORES) as pool:
+        jpegs = list(pool.map(as_jpeg, pictures))
+    settings = {"distinct_images": len(jpegs), "batch_size": args.batch_size, "quality": args.quality}
+    cases: dict[str, Any] = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        for case in (case for case in CASES if case in args.cases):
+            try:
+                cases[case] = run_case(case, args, pictures, jpegs, Path(scratch))
+            except Exception as error:
+                traceback.print_exc()
+                cases[case] = {"error": str(error)}
+            print(f"{case}: {cases[case]}", flush=True)
+    rates = {
+        case: found["images_per_second"]["median"] for case, found in cases.items() if "images_per_second" in found
+    }
+    ratios = {case: round(rates["unspool nic"] / rate, 2) for case, rate in rates.items() if "unspool nic" in rates}
+    print(f"unspool nic, as a multiple of each: {ratios}")
+    measure.save("loading", {**settings, "cases": cases, "nic_speed_relative_to": ratios})
+    sys.exit(any("error" in found for found in cases.values()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,28 @@
+import functools
+import http.server
+import threading
+
+import pytest
+
+import unspool
+
+
+@pytest.fixture(scope="session")
+def codec(device):
+    return unspool.Codec(device=device)
+
+
+@pytest.fixture
+def web_server(tmp_path):
+    """Serves tmp_path on loopback. Gives its URL and the list of paths fetched."""
+    fetched = []
+
+    class Handler(http.server.SimpleHTTPRequestHandler):
+        def log_request(self, *_):
+            if self.command == "GET":
+                fetched.append(self.path)
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=tmp_path)) as server:
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}", fetched
+        server.shutdown()

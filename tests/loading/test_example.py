@@ -1,0 +1,26 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import skimage.data
+
+from tests.loading import datasets
+from tests.loading.test_pack import pack
+
+ROOT = Path(__file__).parents[2]
+
+
+def write_photos(folder):
+    photos = {name: getattr(skimage.data, name)() for name in ("chelsea", "coffee", "rocket")}
+    crops = {f"{name}/{n}.jpg": photo[25 * n :, 40 * n :][:64, :80] for name, photo in photos.items() for n in range(8)}
+    return datasets.write_files(folder, {name: datasets.as_file(crop, "JPEG") for name, crop in crops.items()})
+
+
+def test_the_training_examples_loss_falls(device, tmp_path):
+    pack(write_photos(tmp_path / "photos"), tmp_path / "packed", device=device)
+    options = ["--epochs=10", "--batch-size=8", "--size=32", f"--device={device}"]
+    command = [sys.executable, ROOT / "examples" / "train.py", tmp_path / "packed", *options]
+    output = subprocess.check_output(command, text=True, env=datasets.child_environment())
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", output)]
+    assert len(losses) == 10 and losses[-1] < 0.6 * losses[0]

@@ -1,0 +1,136 @@
+import io
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from scipy.stats import ks_2samp
+from torchvision import transforms as v1
+from torchvision.transforms import InterpolationMode, v2
+
+from tests.loading import datasets
+from unspool import InputError
+from unspool.devices import to_host
+from unspool.loading import steps
+from unspool.loading.seeding import uniform
+from unspool.torch import Loader
+
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+PICTURES = [datasets.picture(n, *size) for n, size in enumerate([(90, 120), (131, 77), (64, 64), (29, 200)], 1)]
+
+
+def load(path, transform, device):
+    loader = Loader(path, 64, transform=transform, device=device, num_workers=0)
+    return torch.cat([images for images, _ in loader]).cpu()
+
+
+def to_float(module):
+    return [v1.ToTensor()] if module is v1 else [v2.ToImage(), v2.ToDtype(torch.float32, scale=True)]
+
+
+# Each has only one possible outcome, and the mean error allowed, in levels of 255.
+CASES = {
+    "crop and pad": (lambda t: [t.CenterCrop((45, 81)), *to_float(t)], 0.001),
+    "evaluation": (lambda t: [t.Resize(40), t.CenterCrop(32), *to_float(t), t.Normalize(MEAN, STD)], 3),
+    "bicubic": (lambda t: [t.Resize((50, 30), InterpolationMode.BICUBIC), *to_float(t)], 1),
+    "max_size": (lambda t: [t.Resize(40, max_size=60), t.CenterCrop(64), *to_float(t)], 0.7),
+    "flips": (lambda t: [t.CenterCrop(24), t.RandomHorizontalFlip(1), t.RandomVerticalFlip(1), t.PILToTensor()], 0),
+    "no flips": (lambda t: [t.CenterCrop(24), t.RandomHorizontalFlip(0), t.RandomVerticalFlip(0), t.PILToTensor()], 0),
+    "no try fits": (lambda t: [t.RandomResizedCrop((32, 40), scale=(3, 3)), *to_float(t)], 0.7),
+    "padding": (
+        lambda t: [t.CenterCrop(20), t.RandomCrop((26, 24), (1, 2, 3, 4), fill=(9, 8, 7)), *to_float(t)],
+        0.001,
+    ),
+    "float fill": (lambda t: [*to_float(t), t.CenterCrop(20), t.RandomCrop((24, 22), (1, 2), fill=1)], 0.001),
+    "pad last": (lambda t: [*to_float(t), t.Normalize([0.5], [0.5]), t.CenterCrop(80)], 0.001),
+    "brightness": (lambda t: [t.CenterCrop(28), t.ColorJitter(brightness=(1.4, 1.4)), *to_float(t)], 0.7),
+    "contrast": (lambda t: [t.CenterCrop(28), t.ColorJitter(contrast=(0.5, 0.5)), *to_float(t)], 0.8),
+    "saturation": (lambda t: [t.CenterCrop(28), t.ColorJitter(saturation=(1.6, 1.6)), *to_float(t)], 0.7),
+    "hue": (lambda t: [*to_float(t), t.CenterCrop(28), t.ColorJitter(hue=(-0.3, -0.3))], 0.5),
+}
+
+
+@pytest.fixture(scope="module")
+def shard(tmp_path_factory):
+    return datasets.write_images(tmp_path_factory.mktemp("pictures") / "a.tar", map(datasets.as_file, PICTURES))
+
+
+@pytest.mark.parametrize("module", [v1, v2], ids=["v1", "v2"])
+@pytest.mark.parametrize("case", CASES)
+def test_matches_torchvision(case, module, shard, device):
+    make, tolerance = CASES[case]
+    transform = module.Compose(make(module))
+    expected = torch.stack([transform(Image.fromarray(picture)) for picture in PICTURES])
+    images = load(shard, transform, device)
+    assert (images.shape, images.dtype) == (expected.shape, expected.dtype)
+    assert (images.float() - expected.float()).abs().mean((1, 2, 3)).max() * 255 <= tolerance
+
+
+def test_hue_is_right_all_round_the_wheel(tmp_path, device):
+    colours = np.random.default_rng(0).integers(0, 256, (32, 32, 3), np.uint8)
+    transform = v1.Compose([v1.ToTensor(), v1.ColorJitter(hue=(0.2, 0.2))])
+    images = load(datasets.write_images(tmp_path / "a.tar", [datasets.as_file(colours)]), transform, device)
+    assert (images[0] - transform(colours)).abs().max() * 255 < 0.6
+
+
+def test_half_precision(shard, device):
+    transform = v2.Compose([v2.ToImage(), v2.CenterCrop(8), v2.ToDtype(torch.float16, scale=True)])
+    torch.testing.assert_close(load(shard, transform, device)[0], transform(PICTURES[0]), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["PNG", "JPEG", "nic"])
+def test_random_resized_crop_takes_the_chosen_box(kind, tmp_path, device, codec):
+    picture = datasets.picture(1, 150, 200)
+    file = codec.encode(picture) if kind == "nic" else datasets.as_file(picture, kind)
+    whole = Image.fromarray(to_host(codec.decode(file))) if kind == "nic" else Image.open(io.BytesIO(file))
+    transform = v1.RandomResizedCrop(48)
+    images = load(datasets.write_images(tmp_path / "a.tar", [file] * 6), transform, device)
+    area = steps.RandomArea((0,), transform.scale, transform.ratio)
+    boxes = area.boxes(np.array([[150, 200]] * 6), lambda count: uniform(np.arange(6), count, 0, 0, "transform", 0))
+    for image, box in zip(images, boxes.astype(int).tolist(), strict=True):
+        assert datasets.psnr(image.permute(1, 2, 0), v1.functional.resized_crop(whole, *box, (48, 48))) > 36
+
+
+@pytest.mark.parametrize("size", [(375, 500), (60, 600)])
+def test_random_boxes_are_distributed_as_torchvisions(size):
+    count, scale, ratio = 1500, (0.08, 1), (3 / 4, 4 / 3)
+    torch.manual_seed(0)
+    theirs = np.array([v1.RandomResizedCrop.get_params(torch.empty(size), scale, ratio) for _ in range(count)])
+    ours = steps.RandomArea((0,), scale, ratio).boxes(np.array([size] * count), lambda k: uniform(np.arange(count), k))
+    assert (ours[:, :2] >= 0).all() and (ours[:, :2] + ours[:, 2:] <= size).all()
+    assert all(ks_2samp(ours[:, column], theirs[:, column]).pvalue > 0.001 for column in range(4))
+
+
+def test_random_choices_differ_between_samples_and_cover_their_range(tmp_path, device):
+    grid = np.arange(9, dtype=np.uint8).reshape(3, 3) * 20 + 20
+    path = datasets.write_images(tmp_path / "a.tar", [datasets.as_file(grid)] * 128)
+    crops = load(path, v2.Compose([v2.RandomCrop(2), v2.RandomHorizontalFlip()]), device)
+    assert len(crops.unique(dim=0)) == 8
+    padded = load(path, v2.RandomCrop((3, 5), pad_if_needed=True), device)
+    assert len(padded.unique(dim=0)) == 3 and (padded.sum((1, 2, 3)) == 3 * grid.sum()).all()
+    centres = load(path, v2.ColorJitter(0.4, 0.4, 0.4, 0.1), device)[:, 0, 1, 1]
+    assert 59 <= centres.min() < 70 and 130 < centres.max() <= 141
+
+
+class Resize(v1.Resize):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("transform", "message"),
+    [
+        (v2.Compose([v2.Resize(8), v2.Compose([v2.RandAugment()])]), "transform RandAugment"),
+        (v1.Lambda(abs), "transform Lambda"),
+        (Resize(8), "transform Resize cannot"),
+        (v1.RandomCrop(8, 2, padding_mode="reflect"), "RandomCrop with padding_mode 'reflect'"),
+        (v1.Resize(8, InterpolationMode.BOX), "interpolation 'box'"),
+        (v2.ToDtype(torch.int32), "ToDtype to torch.int32"),
+        (v1.Normalize(MEAN, STD), "ToTensor or ToDtype"),
+        (v1.Compose([v1.ToTensor(), v1.Normalize(MEAN, STD), v1.ColorJitter(0.1)]), "ColorJitter after Normalize"),
+        (v1.RandomCrop(40), "key3 is 29 high and 200 wide"),
+        (v1.Resize(20), "key0 comes out 20 high and 26 wide but .*key1"),
+    ],
+)
+def test_what_cannot_run_is_named(transform, message, shard):
+    with pytest.raises(InputError, match=message):
+        load(shard, transform, "cpu")

@@ -1,0 +1,144 @@
+"""The codec as a step in a DALI pipeline."""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from nvidia.dali import Pipeline, fn, types
+from nvidia.dali.data_node import DataNode
+
+from unspool.codec import Codec, load_checkpoint
+from unspool.devices import Array, Device, array_module
+from unspool.errors import InputError
+from unspool.loading.catalog import Location
+from unspool.loading.streams import side_stream
+
+_LUMA = (0.299, 0.587, 0.114)
+# BT.601 with studio range, as DALI has it: rows are Y, Cb and Cr, and the last column is the offset.
+_YCBCR = np.array([[65.481, 128.553, 24.966, 16], [-37.797, -74.203, 112, 128], [112, -93.786, -18.214, 128]]) / 255
+_SAMPLE_TYPES = {
+    types.UINT8: np.uint8,
+    types.UINT16: np.uint16,
+    types.INT8: np.int8,
+    types.INT16: np.int16,
+    types.FLOAT16: np.float16,
+    types.FLOAT: np.float32,
+}
+
+
+def neural_codec(
+    encoded: DataNode,
+    checkpoint: Location | None = None,
+    device: str = "auto",
+    *,
+    dtype: types.DALIDataType = types.UINT8,
+    output_type: types.DALIImageType = types.RGB,
+    region: DataNode | Sequence[int] | None = None,
+    name: str | None = None,
+) -> DataNode:
+    """Decode a batch of `.nic` files to H,W,C images, in place of `fn.decoders.image`.
+
+    Args:
+        encoded: The files' bytes, on the CPU.
+        checkpoint: The codec's folder. None is the shipped codec.
+        device: "cpu", or "gpu" or its DALI name "mixed". "auto" is the GPU if the pipeline was given a `device_id`.
+        dtype: Values are scaled to the type's range, which is 0 to 1 for floats.
+        output_type: RGB, BGR, GRAY, YCbCr, or ANY_DATA for the bands as they are stored.
+        region: `(top, left, height, width)` in pixels: four integers, or a CPU node that has them for each sample.
+    """
+    pipeline = Pipeline.current()
+    if pipeline is None:
+        raise InputError("neural_codec was called outside a pipeline. Call it in a @pipeline_def, or use Codec.")
+    if device not in ("auto", "cpu", "gpu", "mixed"):
+        raise InputError(f'device is {device!r}; use "auto", "cpu", "gpu" or "mixed".')
+    if dtype not in _SAMPLE_TYPES:
+        raise InputError(f"dtype is {dtype}; use one of {', '.join(kind.name for kind in _SAMPLE_TYPES)}.")
+    if output_type not in (types.RGB, types.BGR, types.GRAY, types.YCbCr, types.ANY_DATA):
+        raise InputError(f"output_type is {output_type}; use RGB, BGR, GRAY, YCbCr or ANY_DATA.")
+    inputs = [encoded]
+    if region is not None:
+        inputs.append(region if isinstance(region, DataNode) else types.Constant(np.asarray(region), device="cpu"))
+    if any(getattr(node, "device", None) != "cpu" for node in inputs):
+        raise InputError('neural_codec takes `encoded` and `region` on the CPU. Use device="mixed" instead of .gpu().')
+    load_checkpoint(checkpoint)
+
+    on_gpu = device != "cpu" and (device != "auto" or pipeline.device_id is not None)
+    decoder = _Decoder(checkpoint, "gpu" if on_gpu else "cpu", pipeline.device_id, _SAMPLE_TYPES[dtype], output_type)
+    options = {"batch_processing": True, "output_layouts": "HWC", "name": name}
+    if not on_gpu:
+        return fn.python_function(*inputs, function=decoder.decode, **options)
+    # A GPU function gets only GPU inputs, but the codec parses on the host. So a CPU function sets the bytes aside,
+    # and all that passes through DALI is a token that makes the GPU function run after it.
+    token = fn.python_function(*inputs, function=decoder.set_aside, batch_processing=True)
+    return fn.dl_tensor_python_function(
+        token.gpu(), function=decoder.decode_next, device="gpu", synchronize_stream=True, **options
+    )
+
+
+def register() -> None:
+    """Make `neural_codec` available as `fn.decoders.neural_codec`."""
+    fn.decoders.neural_codec = neural_codec
+
+
+class _Decoder:
+    def __init__(
+        self, checkpoint: Location | None, device: Device, device_id: int | None, dtype: type, output_type: Any
+    ) -> None:
+        self._checkpoint, self._device, self._device_id = checkpoint, device, device_id
+        self._dtype, self._output_type = np.dtype(dtype), output_type
+        self._codec: Codec | None = None  # made late: DALI refuses to fork its workers once CUDA has started
+        self._waiting: deque[list[list[np.ndarray]]] = deque()
+        self._being_copied: list[Array] = []
+
+    def decode(self, files: list[np.ndarray], regions: list[np.ndarray] | None = None) -> list[Array]:
+        self._codec = self._codec or Codec(self._checkpoint, self._device)
+        names = [f"sample {index} of the batch" for index in range(len(files))]
+        images = self._codec.decode_batch(files, regions and [_whole(region) for region in regions], names)
+        return [self._convert(image) for image in images]
+
+    def set_aside(self, *inputs: list[np.ndarray]) -> list[np.ndarray]:
+        self._waiting.append([[sample.copy() for sample in batch] for batch in inputs])
+        return [np.zeros(1, np.uint8)] * len(inputs[0])
+
+    def decode_next(self, _tokens: list[object]) -> list[object]:
+        with side_stream(self._device_id) as stream:
+            # DALI copies the images after this returns, and waits for that before it calls again. Holding them until
+            # then keeps CuPy from handing their memory to someone else.
+            self._being_copied = self.decode(*self._waiting.popleft())
+            stream.synchronize()
+            return [image.__dlpack__(stream=-1) for image in self._being_copied]
+
+    def _convert(self, image: Array) -> Array:
+        if image.ndim == 2:
+            image = image[:, :, None]
+        if image.dtype == self._dtype and (
+            self._output_type == types.ANY_DATA or (self._output_type == types.RGB and image.shape[2] == 3)
+        ):
+            return image
+        xp = array_module(self._device)
+        values = _convert_colours(image.astype(np.float32) / np.iinfo(image.dtype).max, self._output_type, xp)
+        if self._dtype.kind != "f":
+            values = xp.rint(values * np.iinfo(self._dtype).max)
+        return xp.ascontiguousarray(values.astype(self._dtype))
+
+
+def _whole(region: np.ndarray) -> list[Any]:
+    """DALI's random operators give floats by default. Fractions are left for the codec to refuse."""
+    return [int(value) if float(value).is_integer() else value for value in region.ravel().tolist()]
+
+
+def _convert_colours(values: Array, output_type: Any, xp: Any) -> Array:
+    if output_type == types.ANY_DATA:
+        return values
+    if values.shape[2] < 3 and output_type == types.GRAY:
+        return values[:, :, :1]
+    rgb = values[:, :, :3] if values.shape[2] >= 3 else xp.repeat(values[:, :, :1], 3, 2)
+    if output_type == types.BGR:
+        return rgb[:, :, ::-1]
+    if output_type == types.GRAY:
+        return sum(weight * rgb[:, :, band : band + 1] for band, weight in enumerate(_LUMA))
+    if output_type == types.YCbCr:
+        rows = _YCBCR.tolist()
+        return xp.stack([sum(row[band] * rgb[:, :, band] for band in range(3)) + row[3] for row in rows], 2)
+    return rgb

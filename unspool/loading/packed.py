@@ -1,0 +1,60 @@
+"""The stored layout of a packed dataset: `dataset.json`, and a WebDataset tar and a JSON receipt for each shard."""
+
+import json
+import uuid
+from pathlib import Path
+from typing import Any
+
+from unspool.errors import InputError
+from unspool.loading.shards import TarShard
+from unspool.outputs import atomic_output
+
+FORMAT = "unspool-shards"
+VERSION = 1
+MANIFEST = "dataset.json"
+
+
+def shard_name(number: int) -> str:
+    return f"shard-{number:06d}.tar"
+
+
+def receipt_name(shard: str) -> str:
+    return shard.removesuffix(".tar") + ".json"
+
+
+def write_record(path: Path, content: dict[str, Any]) -> None:
+    # Jobs on different machines write the manifest at once and may have the same process id.
+    unique = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    with atomic_output(unique) as temporary:
+        temporary.write_text(json.dumps({"format": FORMAT, "version": VERSION, **content}, indent=1) + "\n")
+    unique.replace(path)
+
+
+def parse_record(data: bytes, name: str, **required: type) -> dict[str, Any] | None:
+    """The content of a manifest or receipt, or None if the file belongs to some other program."""
+    try:
+        record = json.loads(data)
+    except (ValueError, RecursionError):
+        record = {"format": FORMAT, "version": VERSION} if FORMAT.encode() in data else None
+    if not isinstance(record, dict) or record.get("format") != FORMAT:
+        return None
+    if record.get("version") != VERSION:
+        raise InputError(
+            f"{name} has format version {record.get('version')!r}, and this release reads {VERSION}. Upgrade Unspool."
+        )
+    for field, kind in required.items():
+        value: Any = record.get(field)
+        if type(value) is not kind or (kind is int and value < 0):
+            raise InputError(f"{name} is damaged: it has no valid {field!r}. Delete it and run `unspool pack` again.")
+    return record
+
+
+class PackedShard(TarShard):
+    def stated_count(self) -> int | None:
+        path = receipt_name(self.path)
+        try:
+            data = self.storage.read(path)
+        except InputError:
+            return None  # the tar is complete without its receipt, only slower to count
+        receipt = parse_record(data, self.storage.display_name(path), samples=int, bytes=int)
+        return receipt["samples"] if receipt and receipt["bytes"] == self.storage.size(self.path) else None

@@ -1,0 +1,103 @@
+"""The device's part of a loader step: decode and transform."""
+
+import os
+import threading
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import numpy as np
+from nvidia.dali import Pipeline, fn, types
+from nvidia.dali.data_node import DataNode
+
+from unspool.codec import Codec
+from unspool.devices import Array, Device, array_module, to_host
+from unspool.images import to_rgb8
+from unspool.loading.catalog import Location
+from unspool.loading.planning import Group, crops_while_decoding
+from unspool.loading.steps import Step
+from unspool.loading.streams import side_stream
+
+HARDWARE_DECODER_LOAD = 0.9
+
+
+class DecoderError(RuntimeError):
+    """DALI could not decode one of a batch's files, and does not say which."""
+
+
+class Pipelines:
+    """Each calling thread gets pipelines of its own, so that one batch's host work overlaps another's GPU work."""
+
+    def __init__(self, steps: list[Step], batch_size: int, gpu: int | None, checkpoint: Location | None) -> None:
+        self._steps, self._batch_size, self._gpu, self._checkpoint = steps, batch_size, gpu, checkpoint
+        self._device: Device = "cpu" if gpu is None else "gpu"
+        self._codec: Codec | None = None
+        self._built: dict[tuple[int, bool], Pipeline] = {}
+        self._lock = threading.Lock()
+
+    def run(self, group: Group) -> Any:
+        """A finished N,C,H,W DALI tensor."""
+        key = threading.get_ident(), group.is_nic
+        with nullcontext() if self._gpu is None else side_stream(self._gpu) as stream:
+            # Taken out while it runs, because a pipeline that has failed cannot be used again.
+            pipeline = self._built.pop(key, None) or self._build(group.is_nic)
+            # DALI reads these in place or in the background, so they are held until it has finished.
+            images = self._decode_nic(group) if group.is_nic else group.files()
+            if group.is_nic and stream is not None:
+                # Capsules cost DALI far less Python than CuPy arrays do, and one kernel copies them all.
+                capsules = [image.__dlpack__(stream=-1) for image in images]
+                pipeline.feed_input("images", capsules, "HWC", cuda_stream=stream.ptr, use_copy_kernel=True)
+            else:
+                pipeline.feed_input("images", images)
+            inputs = dict(group.parameters)
+            if not group.is_nic and group.regions is not None:
+                inputs |= {"start": group.regions[:, :2].copy(), "shape": group.regions[:, 2:].copy()}
+            try:
+                (output,) = pipeline.run(**inputs)
+            except RuntimeError as error:
+                if not group.is_nic and "decoders." in str(error):
+                    raise DecoderError(str(error)) from error
+                raise
+        self._built[key] = pipeline
+        return output.as_tensor()
+
+    def _decode_nic(self, group: Group) -> list[Array]:
+        with self._lock:
+            codec = self._codec = self._codec or Codec(self._checkpoint, self._device)
+        regions = None if group.regions is None else group.regions.tolist()
+        images = codec.decode_batch(group.files(), regions, group.names)
+        return [image if image.shape[2:] == (3,) and image.dtype == np.uint8 else self._rgb8(image) for image in images]
+
+    def _rgb8(self, image: Array) -> Array:
+        xp = array_module(self._device)
+        if image.ndim == 2 and image.dtype == np.uint8:
+            return xp.ascontiguousarray(xp.broadcast_to(image[:, :, None], (*image.shape, 3)))
+        return xp.asarray(to_rgb8(to_host(image)))
+
+    def _build(self, is_nic: bool) -> Pipeline:
+        threads = min(4, len(os.sched_getaffinity(0)))
+        pipeline = Pipeline(self._batch_size, threads, self._gpu, prefetch_queue_depth=1, exec_dynamic=True)
+        cropped = crops_while_decoding(self._steps)
+        with self._lock, pipeline:
+            if is_nic:
+                images = fn.external_source(name="images", device=self._device, layout="HWC", dtype=types.UINT8)
+            else:
+                images = self._decode_files(fn.external_source(name="images", dtype=types.UINT8, no_copy=True), cropped)
+            for number, step in list(enumerate(self._steps))[cropped:]:
+                images = step.apply(images, partial(_parameter, number))
+            pipeline.set_outputs(images)
+        pipeline.build()
+        return pipeline
+
+    def _decode_files(self, files: DataNode, cropped: bool) -> DataNode:
+        options: dict[str, Any] = {"adjust_orientation": False, "jpeg_fancy_upsampling": True}
+        if self._device == "gpu":
+            options |= {"device": "mixed", "hw_decoder_load": HARDWARE_DECODER_LOAD, "affine": False}
+        if not cropped:
+            return fn.decoders.image(files, **options)
+        start, shape = fn.external_source(name="start"), fn.external_source(name="shape")
+        return fn.decoders.image_slice(files, start, shape, axis_names="HW", **options)
+
+
+def _parameter(step: int, name: str) -> DataNode:
+    return fn.external_source(name=f"{step}.{name}")

@@ -1,0 +1,111 @@
+"""A scratch folder through which processes share each shard that one of them has fetched."""
+
+import fcntl
+import os
+import shutil
+import tempfile
+import uuid
+import weakref
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from unspool.errors import SetupError
+
+SHARE_OF_FREE_DISK = 0.25
+
+
+class Spool:
+    """Lives until the last process that made it lets go. What a killed job left is removed by the next one."""
+
+    def __init__(self, dataset_identity: str, *, in_memory: bool) -> None:
+        self.in_memory = in_memory
+        root = Path("/dev/shm" if in_memory else tempfile.gettempdir()) / f"unspool-shards-{os.getuid()}"
+        root.mkdir(mode=0o700, exist_ok=True)
+        if root.lstat().st_uid != os.getuid():
+            raise SetupError(f"{root} belongs to another user. Have it removed, or set TMPDIR.")
+        # The ranks that torchrun starts on one machine are siblings, and keep one copy between them.
+        siblings = in_memory and "TORCHELASTIC_RUN_ID" in os.environ
+        self.folder = root / (f"{os.getppid()}-{dataset_identity}" if siblings else uuid.uuid4().hex)
+        with _locked(root):
+            _remove_unused(root)
+            self.folder.mkdir(exist_ok=True)
+            claim = os.open(self.folder, os.O_RDONLY)
+            fcntl.flock(claim, fcntl.LOCK_SH)
+        self._release: Callable[[], object] | None = weakref.finalize(self, _release, root, claim, os.getpid())
+        self._budget = shutil.disk_usage(root).free * SHARE_OF_FREE_DISK
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_release": None}
+
+    def close(self) -> None:
+        if self._release:
+            self._release()
+
+    def data_path(self, shard: int) -> Path:
+        return self.folder / f"{shard}.data"
+
+    def index_path(self, shard: int) -> Path:
+        return self.folder / f"{shard}.index"
+
+    def private_file(self) -> Path:
+        path = self.folder / uuid.uuid4().hex
+        path.touch()
+        return path
+
+    @contextmanager
+    def lock(self, shard: int, *, wait: bool) -> Iterator[bool]:
+        path = self.folder / f"{shard}.lock"
+        path.touch()
+        with _locked(path, wait=wait) as held:
+            yield held
+
+    def trim(self, keep: Collection[int]) -> None:
+        """Remove the oldest copies until the rest fit the budget. Processes that have one open can still read it."""
+        if self.in_memory:
+            return
+        copies = []
+        for path in self.folder.glob("*.data"):
+            with suppress(FileNotFoundError):
+                copies.append((path.stat(), path))
+        excess = sum(status.st_size for status, _ in copies) - self._budget
+        for status, path in sorted(copies, key=lambda copy: copy[0].st_mtime):
+            if excess > 0 and int(path.stem) not in keep:
+                path.unlink(missing_ok=True)
+                excess -= status.st_size
+
+    def full(self) -> SetupError:
+        remedy = "Enlarge /dev/shm, or turn in_memory off" if self.in_memory else "Set TMPDIR to a larger disk"
+        return SetupError(f"There is no room left for shards in {self.folder}. {remedy}.")
+
+
+@contextmanager
+def _locked(path: Path, *, wait: bool = True) -> Iterator[bool]:
+    """The kernel drops this lock when its holder dies, so nobody waits for a dead worker."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        held = False
+        with suppress(BlockingIOError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            held = True
+        yield held
+    finally:
+        fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing is not enough if another thread forked meanwhile
+        os.close(descriptor)
+
+
+def _remove_unused(root: Path) -> None:
+    for folder in root.iterdir():
+        with suppress(FileNotFoundError), _locked(folder, wait=False) as unused:
+            if unused:
+                shutil.rmtree(folder, ignore_errors=True)
+
+
+def _release(root: Path, claim: int, owner: int) -> None:
+    if os.getpid() != owner:
+        return
+    fcntl.flock(claim, fcntl.LOCK_UN)
+    os.close(claim)
+    with suppress(FileNotFoundError), _locked(root):
+        _remove_unused(root)

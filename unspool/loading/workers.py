@@ -1,0 +1,149 @@
+"""Forked processes that run the methods of one object.
+
+ProcessPoolExecutor sends every result through one pipe and one thread, which is too slow for a gigabyte a second,
+and waits forever if a worker dies halfway through writing. Here each worker has a socket, which its death closes.
+"""
+
+import gc
+import multiprocessing
+import os
+import pickle
+import queue
+import select
+import signal
+import socket
+import traceback
+import weakref
+from concurrent.futures import Future, ThreadPoolExecutor
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+import numpy as np
+
+from unspool.errors import InputError, SetupError
+
+_Worker = tuple[BaseProcess, socket.socket]
+
+
+class WorkerDiedError(RuntimeError):
+    pass
+
+
+class Workers:
+    """With a count of zero, the methods run on a thread of this process."""
+
+    def __init__(self, target: object, count: int) -> None:
+        self._target = target
+        self._all = [_start(target) for _ in range(count)]
+        self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
+        for worker in self._all:
+            self._idle.put(worker)
+        self._threads = ThreadPoolExecutor(max(count, 1), "unspool-reader")
+        self.close = weakref.finalize(self, _stop, self._all, self._threads, os.getpid())
+
+    def submit(self, method: str, *arguments: object) -> Future[Any]:
+        if not self._all:
+            return self._threads.submit(getattr(self._target, method), *arguments)
+        return self._threads.submit(_call, self._idle, method, arguments)
+
+
+def _start(target: object) -> _Worker:
+    # Forked, as DataLoader's are, so that a script needs no main guard. Workers never touch CUDA.
+    ours, theirs = socket.socketpair()
+    for end in (ours, theirs):
+        end.setblocking(True)  # whatever socket.setdefaulttimeout says
+    process = multiprocessing.get_context("fork").Process(
+        target=_serve, args=(target, theirs, os.getpid()), daemon=True
+    )
+    process.start()
+    theirs.close()
+    return process, ours
+
+
+def _stop(workers: list[_Worker], threads: ThreadPoolExecutor, owner: int) -> None:
+    if os.getpid() != owner:
+        return
+    threads.shutdown(wait=False, cancel_futures=True)
+    for process, _ in workers:
+        process.kill()
+    for process, connection in workers:
+        process.join()
+        connection.close()
+
+
+def _call(idle: "queue.SimpleQueue[_Worker]", method: str, arguments: tuple[object, ...]) -> Any:
+    process, connection = worker = idle.get()
+    try:
+        _send(connection, (method, arguments))
+        result, error = _receive(connection)
+    except (EOFError, OSError):
+        process.join(5)
+        raise WorkerDiedError(
+            f"Loader worker {process.pid} died with exit code {process.exitcode}. "
+            "If the system ran out of memory, lower num_workers or batch_size."
+        ) from None
+    finally:
+        idle.put(worker)
+    if error:
+        raise error
+    return result
+
+
+def _serve(target: object, connection: socket.socket, parent: int) -> None:
+    gc.freeze()  # collecting the parent's garbage here would run CUDA and DALI destructors
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    # Siblings inherit the parent's end of the socket, so the parent's death does not always close it.
+    requests = select.poll()
+    requests.register(connection, select.POLLIN)
+    while os.getppid() == parent:
+        if not requests.poll(1000):
+            continue
+        try:
+            method, arguments = _receive(connection)
+            _send(connection, _attempt(target, method, arguments))
+        except (EOFError, OSError):
+            return
+
+
+def _attempt(target: object, method: str, arguments: tuple[object, ...]) -> tuple[Any, Exception | None]:
+    try:
+        return getattr(target, method)(*arguments), None
+    except (InputError, SetupError) as error:
+        return None, error
+    except Exception:
+        return None, RuntimeError(f"A loader worker failed:\n{traceback.format_exc()}")
+
+
+def _send(connection: socket.socket, message: object) -> None:
+    """Arrays go outside the pickle, so that neither side copies them while it holds the GIL."""
+    buffers: list[pickle.PickleBuffer] = []
+    head = pickle.dumps(message, 5, buffer_callback=lambda buffer: _set_apart(buffer, buffers))
+    sizes = np.array([len(buffers) + 1, len(head), *(buffer.raw().nbytes for buffer in buffers)], np.int64)
+    connection.sendall(sizes.tobytes() + head)
+    for buffer in buffers:
+        connection.sendall(buffer.raw())
+
+
+def _set_apart(buffer: pickle.PickleBuffer, buffers: list[pickle.PickleBuffer]) -> bool:
+    in_band = buffer.raw().nbytes < 2**16
+    if not in_band:
+        buffers.append(buffer)
+    return in_band
+
+
+def _receive(connection: socket.socket) -> Any:
+    (count,) = _read(connection, 8).view(np.int64).tolist()
+    head, *buffers = (_read(connection, size) for size in _read(connection, 8 * count).view(np.int64).tolist())
+    return pickle.loads(head.data, buffers=buffers)
+
+
+def _read(connection: socket.socket, size: int) -> np.ndarray:
+    data = np.empty(size, np.uint8)
+    rest = data.data
+    while rest:
+        received = connection.recv_into(rest, 0, socket.MSG_WAITALL)
+        if not received:
+            raise EOFError
+        rest = rest[received:]
+    return data
