@@ -56,6 +56,7 @@ def encode(
     times=None,
     params="",
     movflags=None,
+    grain=0,
     **options,
 ):
     """`times` are in 1/30 s. `params` adds to the settings of x264 or x265."""
@@ -68,7 +69,9 @@ def encode(
         context.colorspace, context.color_range = MATRICES[matrix], 2 if full_range else 1
         context.thread_count = 1
         for number, time in enumerate(times or range(count)):
-            frame = av.VideoFrame.from_ndarray(picture(number, *size)).reformat(
+            noise = np.random.default_rng(number).normal(0, grain, (*size, 3)) if grain else 0
+            pixels = np.clip(picture(number, *size) + noise, 0, 255).astype(np.uint8)
+            frame = av.VideoFrame.from_ndarray(pixels).reformat(
                 format=pixel_format, dst_colorspace=matrix, dst_color_range=context.color_range
             )
             frame.pts, frame.time_base = time, Fraction(1, 30)

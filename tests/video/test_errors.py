@@ -4,7 +4,7 @@ import wave
 import av
 import pytest
 
-from tests.video.clips import encode, numbers, remux
+from tests.video.clips import assert_close, encode, numbers, played, remux
 from unspool import InputError, read_frames
 from unspool.video import describe_clip
 
@@ -58,16 +58,24 @@ def test_stream_that_ends_in_mid_frame(device):
         read_frames([clip[: -188 * 2]], [[-1]], device=device)
 
 
-def test_damaged_frame_is_not_concealed(tmp_path):
+# Packet 12 is a keyframe. Packet 13 is frame 16, which the B-frames shown before it depend on.
+@pytest.mark.parametrize("packet, kept, index", [(12, 0.5, 16), (13, 0.5, 16), (13, 0.5, 13), (13, 0, 20)])
+def test_damaged_frame_is_not_concealed(packet, kept, index, device, tmp_path):
     def damage(packets):
-        data = memoryview(packets[12])
-        data[len(data) // 2 :] = bytes(len(data) - len(data) // 2)
+        data = memoryview(packets[packet])[int(packets[packet].size * kept) :]
+        data[:] = bytes(len(data))
         return packets
 
     clip = remux(encode(), tmp_path / "damaged.mp4", edit=damage)
-    with pytest.raises(InputError, match=r"damaged\.mp4 has 40 frames, but .* frame 16 cannot"):
-        read_frames([clip], [[16]], device="cpu")
-    assert numbers(read_frames([clip], [[3, 30]], device="cpu")[0]) == [3, 30]
+    assert_close(read_frames([clip], [[3, 30]], device=device)[0], played(encode())[[3, 30]])
+    with pytest.raises(InputError, match=rf"damaged\.mp4 has 40 frames, but .* frame {index} cannot"):
+        read_frames([clip], [[index]], device=device)
+
+
+def test_colour_matrix_that_cannot_be_converted(device, tmp_path):
+    clip = remux(encode(), tmp_path / "ictcp.mp4", bitstream_filter="h264_metadata=matrix_coefficients=14")
+    with pytest.raises(InputError, match=r"ictcp\.mp4 is yuv420p with colour matrix 14"):
+        read_frames([clip], [[0]], device=device)
 
 
 def test_files_without_video(device, tmp_path):

@@ -55,6 +55,14 @@ def test_index_is_the_frame_a_player_shows(kind, device):
     assert assert_plays_the_same(KINDS[kind](), device) == list(range(40))
 
 
+@pytest.mark.parametrize("entropy_coder", ["cabac=0", "cabac=1"])
+def test_detailed_keyframes_are_exact(entropy_coder, device):
+    """Describing a clip decodes a keyframe that is cut short, which must leave no trace in the frames."""
+    clips = [encode(count=3, crf=str(crf), params=entropy_coder, grain=20) for crf in range(10, 34, 2)]
+    for clip, frames in zip(clips, read_frames(clips, [range(3)] * len(clips), device=device), strict=True):
+        assert_close(frames, played(clip), levels=0 if device == "cpu" else 5)
+
+
 def test_corpus(shared_data, device):
     folder = shared_data("video")
     for entry in json.loads((folder / "manifest.json").read_text()):

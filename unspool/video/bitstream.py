@@ -42,16 +42,22 @@ class NalSyntax:
         units, offset = [], 0
         while (start := offset + self._prefix_bytes) < len(data):
             offset = start + int.from_bytes(data[offset:start])
-            if offset > start:
+            if start < offset <= len(data):
                 units.append(data[start:offset])
         return units
+
+    def is_well_formed(self, data: bytes, units: list[bytes]) -> bool:
+        """Whether the lengths add up and no unit holds three zero bytes in a row, as an unfinished download does."""
+        lengths_fit = not self._prefix_bytes or self._prefix_bytes * len(units) + sum(map(len, units)) == len(data)
+        return bool(units) and lengths_fit and not any(b"\0\0\0" in unit for unit in units)
 
     def sequence_headers(self, units: list[bytes]) -> set[bytes]:
         return {unit.rstrip(b"\0") for unit in units if self._kind(unit) == (7 if self._is_h264 else 33)}
 
     def is_disposable(self, units: list[bytes]) -> bool:
         """Whether no other frame depends on this one. HEVC's headers do not always tell, so it never counts."""
-        return self._is_h264 and all(unit[0] in (1, 6, 9) for unit in units)  # nal_ref_idc 0: slice, SEI, delimiter
+        headers = {unit[0] for unit in units}
+        return self._is_h264 and 1 in headers and headers <= {1, 6, 9}  # nal_ref_idc 0: slice, SEI, delimiter
 
     def is_whole_picture(self, units: list[bytes]) -> bool:
         """H.264 with gradual refresh marks predicted frames as keyframes, though they restore only part of it."""

@@ -5,6 +5,7 @@ import logging
 import threading
 from collections.abc import Iterator
 
+import av
 import cupy
 import numpy as np
 
@@ -115,7 +116,9 @@ def _matches_software(form: Format, clip: Clip, run: Run) -> bool | None:
     """Both decoders are bit-exact, so one frame is compared exactly. A match on a flat frame settles nothing."""
     packet = min(run.wanted)
     short_run = Run(run.first, packet, {packet: run.wanted[packet]})
-    [(_, frame)] = software.wanted_frames(clip, short_run)
+    frames: dict[int, av.VideoFrame] = {}
+    software.decode_wanted(clip, short_run, frames.__setitem__)
+    [frame] = frames.values()
     if (frame.height, frame.width, LAYOUTS.get(frame.format.name)) != (form.height, form.width, form.layout):
         raise Unsuitable("its format changes along the way")
     samples = form.layout.pack(frame)
@@ -136,6 +139,8 @@ def _pictures(form: Format, clip: Clip, run: Run) -> Iterator[tuple[bytes, tuple
             yield data, None if is_hidden(form.codec, memoryview(data)) else (packet.number, packet.number)
             continue
         units = syntax.split(data)
+        if not syntax.is_well_formed(data, units):
+            raise Unsuitable("a packet looks damaged, which NVDEC would conceal")
         if not syntax.sequence_headers(units) <= form.sequence_headers:
             raise Unsuitable("its format changes along the way")
         if packet.number == run.first:

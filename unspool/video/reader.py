@@ -16,7 +16,7 @@ from unspool.sources import Source, source_bytes
 from unspool.video.bitstream import NAL_CODECS, NalSyntax
 
 # Playlists are left out: they would make FFmpeg open whatever files and URLs they name.
-CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,mxf,nut,ivf,obu,h264,hevc,m4v,mpegvideo,yuv4mpegpipe,gif"
+CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,mxf,nut,ivf,obu,h264,hevc,m4v,mpegvideo,yuv4mpegpipe,gif,dv"
 KEPT_BYTES = 8 << 20  # of packets that were read for their timestamps and will be decoded next
 
 
@@ -40,6 +40,7 @@ class Reader:
         self.seek_table: SeekTable | None = None
         self._kept: dict[int, Packet] = {}
         self._kept_bytes = 0
+        self._may_be_spoiled = False
         self._open()
         self.container_name = self._container.format.name.partition(",")[0]
         self.codec = self.decoder.codec.canonical_name
@@ -77,13 +78,24 @@ class Reader:
 
     def decode(self, packets: Iterable[Packet]) -> Iterator[av.VideoFrame]:
         """Decode from a clean state. Each frame's `pts` is the number of the packet it came from."""
-        decoder = self.decoder
+        # A flush does not undo damage: H.264 keeps a broken block's coefficients and adds them to the next picture.
+        if self._may_be_spoiled:
+            self._reopen()
+        decoder, damaged = self.decoder, False
         if decoder.is_open:
             decoder.flush_buffers()
-        for packet in packets:
-            packet.data.pts = packet.number
-            yield from decoder.decode(packet.data)
-        yield from decoder.decode(None)
+        self._may_be_spoiled = True
+        for packet in itertools.chain(packets, [None]):
+            if packet:
+                packet.data.pts = packet.number
+            for frame in decoder.decode(packet.data if packet else None):
+                damaged |= frame.is_corrupt
+                yield frame
+        self._may_be_spoiled = damaged
+
+    def _reopen(self) -> None:
+        self._container.close()
+        self._open()
 
     def _open(self) -> None:
         # Without skip_frame, opening a file decodes some of it.
@@ -135,8 +147,7 @@ class Reader:
                 return
         elif self._next < number:
             return
-        self._container.close()
-        self._open()
+        self._reopen()
 
     def _seek(self, key: int, table: SeekTable, group: int) -> bool:
         """Containers seek by different clocks and some overshoot, so only the byte offset confirms the place."""

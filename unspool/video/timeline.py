@@ -1,6 +1,9 @@
 """Which packets hold the frames that a player shows, found in the cheapest way that is exact for the clip."""
 
 import io
+import itertools
+import operator
+import threading
 from dataclasses import dataclass
 from typing import Literal
 
@@ -15,6 +18,8 @@ from unspool.video.truncation import is_fragmented_mp4
 REORDER_LIMIT = 16  # H.264 and HEVC decode at most this many frames before one that is shown ahead of them
 CONTAINERS_WITH_DISPLAY_TIMES = ("mov", "matroska", "mpegts", "flv", "nut")
 MPEG4_PLACEHOLDER_BYTES = 19  # A packet this small may stand for no frame.
+# PyAV lets go of the GIL twice for each entry of a table, so threads that read tables at once only slow each other.
+_table_lock = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -47,9 +52,9 @@ def read_timeline(reader: Reader, appearance: Appearance) -> Timeline:
 def _from_table(reader: Reader, appearance: Appearance) -> Timeline | None:
     if reader.container_name != "mov":
         return None
-    entries = reader.stream.index_entries
-    fields = (value for entry in entries for value in (entry.pos, entry.size, entry.timestamp, entry.flags))
-    offsets, sizes, dts, flags = np.fromiter(fields, np.int64).reshape(-1, 4).T
+    with _table_lock:
+        fields = map(operator.attrgetter("pos", "size", "timestamp", "flags"), reader.stream.index_entries)
+        offsets, sizes, dts, flags = np.fromiter(itertools.chain.from_iterable(fields), np.int64).reshape(-1, 4).T
     with reader.open_file() as file:
         fragmented = is_fragmented_mp4(file)  # Its table may list only the fragments read so far.
         if (offsets + sizes > file.seek(0, io.SEEK_END)).any():
