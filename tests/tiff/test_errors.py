@@ -120,6 +120,7 @@ def test_file_that_changes_after_its_header_was_read(tmp_path):
         (["no such.tif"], {}, "no such.tif cannot be read"),
         ([3], {}, "pass a path or contiguous bytes"),
         ([one_strip(bytes(4), height=2, width=2, bits=8, t259=[9999])], {}, "uses compression 9999"),
+        ([with_tags(tiff(IMAGE, byteorder=">"), Compression=34887)], {}, "big-endian LERC"),
         ([tiff(np.ones((2, 2), np.complex64))], {}, "complex samples"),
         (PLAIN, {}, "takes a list"),
         ("image.tif", {}, "takes a list"),

@@ -3,6 +3,7 @@ import io
 import json
 import struct
 
+import imagecodecs
 import numpy as np
 import pytest
 import tifffile
@@ -76,6 +77,34 @@ def test_packed_samples(device, bits):
     assert_allclose(read(data, device)[..., 0], image / (2**bits - 1), rtol=1e-6)
 
 
+@pytest.mark.parametrize("byteorder", "<>")
+@pytest.mark.parametrize("compression", [None, "lzw"])
+def test_24_bit_samples(device, byteorder, compression):
+    image = noise((6, 11), np.uint32) >> 8
+    words = image.astype(f"{byteorder}u4").view(np.uint8).reshape(6, 11, 4)
+    triples = (words[..., :3] if byteorder == "<" else words[..., 1:]).reshape(6, 33)
+    data = tiff(triples, byteorder=byteorder, compression=compression, rowsperstrip=4)
+    data = with_tags(data, ImageWidth=11, BitsPerSample=24)
+    assert_array_equal(read(data, device, "stored")[..., 0], image, strict=True)
+    assert_allclose(read(data, device)[..., 0], image / (2**24 - 1), rtol=1e-6)
+
+
+def test_24_bit_geotiff_has_gdals_byte_order(device):
+    data = one_strip(bytes([1, 2, 3]), height=1, width=1, bits=24, t34735=[1, 1])
+    assert read(data, device, "stored").item() == 0x010203
+
+
+def test_lerc_masks_hold_nans_and_alpha(device):
+    heights = noise((20, 30, 2), np.float32)
+    heights[3, 4] = np.nan
+    assert_array_equal(read(tiff(heights, compression="lerc", tile=(16, 16)), device), heights)
+    opaque = noise((20, 30)) > 9000
+    colours = noise((20, 30, 3), np.uint8) * opaque[..., None]
+    strip = imagecodecs.lerc_encode(colours, masks=opaque)
+    data = one_strip(strip, height=20, width=30, bits=8, photometric=2, samples=4, t259=[34887], t338=[2])
+    assert_array_equal(read(data, device, "stored"), np.dstack([colours, opaque * 255]))
+
+
 @pytest.mark.parametrize("compression", ["raw", "group3", "group4", "tiff_ccitt"])
 def test_bilevel(device, compression):
     image = noise((40, 37)) > 50000
@@ -107,6 +136,13 @@ def test_sparse_tiles_hold_the_nodata_value(device, codec):
     image[16:, 16:] = 9
     sparse = with_tags(data, TileOffsets=offsets, TileByteCounts=counts)
     assert_array_equal(read(sparse, device, "stored")[..., 0], image)
+
+
+@pytest.mark.parametrize("nodata", ["nan", "-3.4028234663852886e+38", "-9999"])
+def test_floating_point_nodata(device, nodata):
+    data = tiff(noise((16, 16), np.float32), tile=(16, 16), extratags=[(42113, "s", 0, nodata)])
+    sparse = with_tags(data, TileOffsets=0, TileByteCounts=0)
+    assert_array_equal(read(sparse, device), np.full((16, 16, 1), float(nodata), np.float32))
 
 
 def test_thumbnails_levels_and_masks_are_not_pages(device):
@@ -151,6 +187,15 @@ def test_channels_make_one_image_and_other_axes_need_a_page(device, flavour):
         assert_array_equal(read(file.getvalue(), device, "stored", page=2), stack[2][..., None])
     with pytest.raises(unspool.InputError, match="has 3 pages"):
         read(slices.getvalue(), device)
+
+
+@pytest.mark.parametrize("thumbnail", [{"subfiletype": 1}, {"metadata": {"Name": "thumbnail"}}])
+def test_ome_channels_beside_a_thumbnail(device, thumbnail):
+    stack, file = noise((3, 20, 30)), io.BytesIO()
+    with tifffile.TiffWriter(file, ome=True) as writer:
+        writer.write(stack, photometric="minisblack", metadata={"axes": "CYX"})
+        writer.write(noise((4, 6, 3), np.uint8), **thumbnail)
+    assert_array_equal(read(file.getvalue(), device, "stored"), stack.transpose(1, 2, 0))
 
 
 def test_region_of_a_bigtiff_over_4_gb(device, tmp_path):

@@ -159,7 +159,10 @@ def decode_band(band: Band, buffer: np.ndarray) -> np.ndarray:
 def _fill_sparse(band: Band, target: np.ndarray) -> None:
     dtype = band.layout.stored_dtype
     samples = target.view(dtype.newbyteorder() if band.swapped else dtype).reshape(-1, *band.shape[1:])
-    samples[...] = band.plane.directory.nodata
+    directory = band.plane.directory
+    # tifffile takes the commonest floating-point nodata value, the lowest float32, for 0.
+    with np.errstate(over="ignore"):
+        samples[...] = float(directory.tags.valueof(42113, 0)) if dtype.kind == "f" else directory.nodata
     if band.differenced:
         samples[:, 1:] = 0
 
@@ -186,6 +189,9 @@ def _decode_any(band: Band, index: int, data: np.ndarray, target: np.ndarray, si
     if _is_subsampled(band.plane):
         samples[...] = _upsample_chroma(band, data, len(samples))
         return
+    if directory.bitspersample == 24 and samples.dtype.kind == "u":
+        samples[...] = _unpack_24_bits(band, data, len(samples))
+        return
     encoded = data.tobytes()
     if directory.compression in LIBTIFF_COMPRESSIONS:
         samples[...] = _decode_with_libtiff(band, encoded, len(samples)).reshape(samples.shape)
@@ -198,11 +204,51 @@ def _decode_any(band: Band, index: int, data: np.ndarray, target: np.ndarray, si
     # libjpeg paints what is missing gray, and only warns.
     if directory.compression in JPEG_COMPRESSIONS - {6} and not directory.jpegheader and b"\xff\xd9" not in encoded:
         raise ValueError("its JPEG data has no end")
-    decoded = directory.decode(encoded, index, jpegtables=directory.jpegtables, jpegheader=directory.jpegheader)[0][0]
+    if directory.compression == COMPRESSION.LERC:
+        decoded = _decode_lerc(band, encoded)
+    else:
+        tables = {"jpegtables": directory.jpegtables, "jpegheader": directory.jpegheader}
+        decoded = directory.decode(encoded, index, **tables)[0][0]
     if decoded.dtype.itemsize > samples.dtype.itemsize:
         raise ValueError(f"it holds {decoded.dtype} samples, and the header says {samples.dtype}")
     columns = min(band.plane.segment_width, band.layout.width - band.left)
     samples[:, :columns] = decoded[: len(samples), :columns].reshape(len(samples), columns, -1)
+
+
+def _decode_lerc(band: Band, encoded: bytes) -> np.ndarray:
+    """LERC keeps NaNs and all-or-nothing alpha in a mask, which tifffile drops."""
+    values, valid = imagecodecs.lerc_decode(encoded, masks=True)
+    if valid is None:
+        valid = np.ones(values.shape[:2], bool)
+    elif valid.ndim == 3:  # a mask for each band, and then the bands come one after another
+        values, valid = np.moveaxis(values, 0, 2), np.moveaxis(valid, 0, 2)
+    values, valid = np.atleast_3d(values, valid)
+    if values.dtype.kind == "f":
+        return np.where(valid, values, np.nan)
+    if values.dtype == np.uint8 and values.shape[2] == band.plane.samples - 1:
+        return np.dstack([values, valid * np.uint8(255)])
+    return values
+
+
+def _unpack_24_bits(band: Band, data: np.ndarray, rows: int) -> np.ndarray:
+    """tifffile returns these samples shifted left by 8, whatever the byte order."""
+    directory = band.plane.directory
+    if directory.compression not in BYTE_COMPRESSIONS or (directory.predictor, directory.fillorder) != (1, 1):
+        raise InputError(f"{band.layout.name} holds 24-bit samples in a form that cannot be read. Export it as 32-bit.")
+    triples = _unpacked_rows(band, data, rows, band.plane.segment_height, band.row_bytes // 4 * 3)
+    # libtiff follows the file's byte order. GDAL, which writes the GeoTIFFs, does the opposite.
+    low_first = (directory.parent.byteorder == "<") != directory.is_geotiff
+    weights = np.array([1, 2**8, 2**16], np.uint32)[:: 1 if low_first else -1]
+    return triples.reshape(rows, *band.shape[1:], 3) @ weights
+
+
+def _unpacked_rows(band: Band, data: np.ndarray, rows: int, whole_rows: int, row_bytes: int) -> np.ndarray:
+    compression = band.plane.directory.compression
+    if compression != COMPRESSION.NONE:
+        whole = whole_rows * row_bytes
+        data = np.frombuffer(tifffile.TIFF.DECOMPRESSORS[compression](data, out=whole + SPARE_BYTES), np.uint8)
+        _check_length(data.size, rows * row_bytes, whole, row_bytes)
+    return data[: rows * row_bytes]
 
 
 def _decode_with_libtiff(band: Band, encoded: bytes, rows: int) -> np.ndarray:
@@ -237,11 +283,7 @@ def _upsample_chroma(band: Band, data: np.ndarray, rows: int) -> np.ndarray:
         )
     wide, high = directory.subsampling or (2, 2)
     down, across, block_bytes = -(-rows // high), -(-width // wide), wide * high + 2
-    if directory.compression != COMPRESSION.NONE:
-        whole = -(-band.plane.segment_height // high) * across * block_bytes
-        decompress = tifffile.TIFF.DECOMPRESSORS[directory.compression]
-        data = np.frombuffer(decompress(data, out=whole + SPARE_BYTES), np.uint8)
-        _check_length(data.size, down * across * block_bytes, whole, across * block_bytes)
-    blocks = data[: down * across * block_bytes].reshape(down, across, block_bytes)
+    data = _unpacked_rows(band, data, down, -(-band.plane.segment_height // high), across * block_bytes)
+    blocks = data.reshape(down, across, block_bytes)
     luma = blocks[..., :-2].reshape(down, across, high, wide).swapaxes(1, 2).reshape(down * high, across * wide)
     return np.dstack([luma, blocks[..., -2:].repeat(high, 0).repeat(wide, 1)])[:rows, :width]

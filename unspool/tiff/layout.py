@@ -107,6 +107,10 @@ def _check_supported(directory: Any, name: str) -> None:
         feature = f"{directory.bitspersample}-bit samples of format {directory.sampleformat}"
     elif directory.imagedepth != 1 or directory.tiledepth != 1:
         feature = "a volume in one page (ImageDepth)"
+    elif (
+        directory.compression == COMPRESSION.LERC and directory.parent.byteorder == ">" and directory.dtype.itemsize > 1
+    ):
+        feature = "big-endian LERC"  # libtiff swaps the bytes before a codec that takes them for numbers
     elif not (directory.compression in LIBTIFF_COMPRESSIONS or directory.compression in tifffile.TIFF.DECOMPRESSORS):
         feature = f"compression {getattr(directory.compression, 'name', directory.compression)}"
     else:
@@ -191,7 +195,7 @@ def _planes(storage: Storage, page: Page, first_band: int) -> list[Plane]:
         )
     offsets += page.shift
     # Build tifffile's decoder, and load the tags it reads lazily, while the file is open.
-    _ = directory.decode, directory.jpegtables, [directory.tags.valueof(code) for code in (292, 529, 530, 532)]
+    _ = directory.decode, directory.jpegtables, [directory.tags.valueof(code) for code in (292, 529, 530, 532, 42113)]
     return [
         Plane(
             directory, offsets[index], counts[index], index * down * across, first_band + index, samples, rows, columns

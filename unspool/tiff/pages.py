@@ -11,6 +11,7 @@ from unspool.errors import InputError
 
 REDUCED, MASK = 1, 4  # bits of NewSubfileType
 EXIF_TAG, EXIF_THUMBNAIL_SIDE = 34665, 160
+OME_SIDE_IMAGES = {"thumbnail", "thumbnail image", "label", "label image", "macro", "macro image"}
 
 # Size, sample layout, compression, colour, orientation and the positions of the strips or tiles.
 PIXEL_TAGS = {256, 257, 258, 259, 262, 266, 273, 274, 277, 278, 279, 284, 317, 320, 322, 323, 324, 325, 338, 339, 347}
@@ -114,6 +115,10 @@ def _is_unmarked_level(tiff: Any, directory: Any, full: Any) -> bool:
         return False
     if tiff.is_svs or tiff.is_ndpi:
         return True
+    if tiff.is_ome and any(
+        series.name.lower() in OME_SIDE_IMAGES and series.keyframe.offset == directory.offset for series in tiff.series
+    ):
+        return True
     if EXIF_TAG in full.tags and EXIF_TAG not in directory.tags and max(directory.shaped[2:4]) <= EXIF_THUMBNAIL_SIDE:
         return True
     scale = full.imagewidth / max(directory.imagewidth, 1)
@@ -137,9 +142,10 @@ def _channel_pages(tiff: Any, directories: list[Any], count: int) -> list[Page] 
     first = directories[0]
     if any((other.shaped, other.bitspersample, other.dtype) != _format(first) for other in directories):
         return None
-    if tiff.is_ome and len(tiff.series) == 1 and tiff.series[0].kind == "ome":
-        series = tiff.series[0]
-        by_offset = {directory.offset: directory for directory in directories}
+    by_offset = {directory.offset: directory for directory in directories}
+    images = [each for each in tiff.series if each.keyframe.offset in by_offset] if tiff.is_ome else []
+    if len(images) == 1 and images[0].kind == "ome":
+        series = images[0]
         # The XML may list channels in another order than the file, or keep some in other files.
         ordered = [by_offset.get(entry.offset) if entry is not None else None for entry in series]
         if set(series.axes) - set("YXS") == {"C"} and len(ordered) == count and None not in ordered:
