@@ -56,7 +56,9 @@ def _info(args: argparse.Namespace) -> None:
             "width": header.width,
             "bands": header.bands,
             "type": header.dtype,
-            "value ranges": ", ".join(f"{low}-{high}" for low, high in zip(header.ranges[::2], header.ranges[1::2], strict=True)),
+            "value ranges": ", ".join(
+                f"{low}-{high}" for low, high in zip(header.ranges[::2], header.ranges[1::2], strict=True)
+            ),
             "quality": f"{header.quality:g}",
             "weights": header.identity,
             "tiles": f"{len(stream.checksums)} of {header.tile} pixels, {header.lanes} lanes each",

@@ -77,7 +77,9 @@ def main() -> None:
     train = commands.add_parser("train", help="fine-tune the codec, or train it from scratch, on a folder of images")
     train.add_argument("images", type=Path)
     train.add_argument("output", type=Path, help="folder for the checkpoint and the training state")
-    train.add_argument("--start", default="shipped", help="'shipped' (default), 'scratch', a checkpoint or a training.pt")
+    train.add_argument(
+        "--start", default="shipped", help="'shipped' (default), 'scratch', a checkpoint or a training.pt"
+    )
     train.add_argument("--resume", action="store_true", help="go on with the unfinished run in the output folder")
     train.add_argument("--steps", type=positive(int))
     train.add_argument("--minutes", type=positive(float), help="default: 5, unless --steps is given")

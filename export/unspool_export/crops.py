@@ -62,7 +62,9 @@ class Crops:
                 if pixels > megapixels * 1e6:
                     print(f"Using {start} of {len(paths)} files; raise --megapixels for more.", file=sys.stderr)
                     break
-                for found in pool.map(lambda path: _planes(path, size, halve_jpegs), paths[start:][: 4 * LOADING_THREADS]):
+                for found in pool.map(
+                    lambda path: _planes(path, size, halve_jpegs), paths[start:][: 4 * LOADING_THREADS]
+                ):
                     planes += found
                     pixels += sum(plane.numel() // 3 for plane in found)
                     bar.update()

@@ -26,3 +26,16 @@ def random_graphic(random: np.random.Generator, side: int) -> np.ndarray:
     if random.random() < 0.15:
         pixels = pixels + random.normal(0, random.uniform(2, 40), (side, side, random.choice([1, 3])))
     return pixels.clip(0, 255)
+
+
+def random_texture(random: np.random.Generator, side: int) -> np.ndarray:
+    """Noise with the spectrum of a photograph, and contrast that varies from place to place."""
+    frequency = np.hypot(np.fft.fftfreq(side)[:, None], np.fft.rfftfreq(side)) + 1 / side
+
+    def field(slope: float) -> np.ndarray:
+        values = np.fft.irfft2(np.fft.rfft2(random.normal(size=(side, side))) / frequency**slope)
+        return (values - values.mean()) / values.std()
+
+    brightness = field(random.uniform(0.7, 1.4)) * np.exp(0.6 * field(2)) * random.uniform(20, 60)
+    colour = np.stack([field(1.5) for _ in range(3)], 2) * random.uniform(5, 30)
+    return (random.uniform(80, 170) + brightness[..., None] + colour).clip(0, 255)

@@ -56,7 +56,9 @@ def export_graphs(
 ) -> dict[str, onnx.ModelProto]:
     """The encoder's networks take (features, log_step, inside), and the decoder's (latents, inside)."""
     return {
-        "analysis": _export(analysis, {"features": (BLOCK_CHANNELS, 2), "log_step": (1, 0), "inside": (1, 1)}, "latents"),
+        "analysis": _export(
+            analysis, {"features": (BLOCK_CHANNELS, 2), "log_step": (1, 0), "inside": (1, 1)}, "latents"
+        ),
         "hyper_analysis": _export(
             hyper_analysis, {"features": (latent_channels, 4), "log_step": (1, 0), "inside": (1, 4)}, "hyper"
         ),

@@ -123,7 +123,10 @@ class Soap:
         """Start new eigendecompositions if none is running, and adopt them if they are done or if asked to wait."""
         if not self._pending:
             self._pending = [
-                [self._workers.submit(_eigenvectors, covariance.to("cpu", copy=True)) for covariance in group.covariances]
+                [
+                    self._workers.submit(_eigenvectors, covariance.to("cpu", copy=True))
+                    for covariance in group.covariances
+                ]
                 for group in self.groups
             ]
         if wait or all(future.done() for futures in self._pending for future in futures):

@@ -31,7 +31,10 @@ def measure(networks: Networks, crops: Crops, batches: int, batch_size: int) -> 
     histograms = empty_histograms().to(crops.pixels.device)
     for _ in range(batches):
         coded = networks.encode(crops.sample(batch_size), random_log_steps(batch_size, histograms.device))
-        for first, values, log_scale in ((0, coded.residual, coded.log_scale), (TABLES, coded.hyper, coded.hyper_log_scale)):
+        for first, values, log_scale in (
+            (0, coded.residual, coded.log_scale),
+            (TABLES, coded.hyper, coded.hyper_log_scale),
+        ):
             table = first + ((log_scale - LOWEST_LOG_SCALE) / LOG_SCALE_SPACING).round().clamp(0, TABLES - 1).long()
             magnitude = (values.abs() * BINS_PER_STEP).long().clamp(0, histograms.shape[1] - 1)
             places = (table * histograms.shape[1] + magnitude).flatten()

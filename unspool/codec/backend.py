@@ -22,13 +22,14 @@ class Symbols(NamedTuple):
     means: Array  # float16 [latents, channels]
     faults: Array  # nonzero for each tile whose stream did not end as a valid one does
 
-    def check(self, plan: Plan) -> None:
-        faults = to_host(self.faults)
-        if faults.any():
-            raise InputError(
-                f"{plan.owners[faults.argmax()]} is damaged: a tile's checksum is right, but it does not hold a valid "
-                "stream. Encode it again."
-            )
+
+def check_streams(faults: Array, plan: Plan) -> None:
+    faults = to_host(faults)
+    if faults.any():
+        raise InputError(
+            f"{plan.owners[faults.argmax()]} is damaged: a tile's checksum is right, but it does not hold a valid "
+            "stream. Encode it again."
+        )
 
 
 class Backend(Protocol):

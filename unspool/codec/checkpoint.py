@@ -50,7 +50,7 @@ class Checkpoint:
         if self.rounding.ndim != 2 or len(self.rounding) != len(self.entropy.tables.shortcuts):
             raise ValueError("rounding.npy does not fit the tables")
 
-        synthesis = onnx.load(self.synthesis_path, load_external_data=False)
+        *_, synthesis = map(_graph, (self.analysis_path, self.hyper_analysis_path, self.synthesis_path))
         if synthesis.graph.input[0].type.tensor_type.shape.dim[3].dim_value != self.latent_channels:
             raise ValueError("synthesis.onnx does not fit the tables")
         self.identity = _identity(arrays | graph_weights(synthesis))
@@ -83,10 +83,17 @@ def check_size(height: int, width: int, bands: int, name: str) -> None:
     check_limit("pixels", height * width * -(-bands // 3), name)
 
 
+def _graph(path: Path) -> onnx.ModelProto:
+    model = onnx.load(path, load_external_data=False)
+    if not model.graph.node or not model.graph.output or not model.opset_import:
+        raise ValueError(f"{path.name} is incomplete")
+    if any(tensor.data_location == onnx.TensorProto.EXTERNAL for tensor in model.graph.initializer):
+        raise ValueError(f"{path.name} refers to an external file")
+    return model
+
+
 def graph_weights(model: onnx.ModelProto) -> dict[str, np.ndarray]:
     """A graph's learned tensors, without the constants that an exporter may write in different ways."""
-    if any(tensor.data_location == onnx.TensorProto.EXTERNAL for tensor in model.graph.initializer):
-        raise ValueError("a graph refers to an external file")
     tensors = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
     return {name: values for name, values in tensors.items() if values.dtype.kind == "f" and values.size > 4}
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from unspool.codec.backend import Backend, Synthesize
+from unspool.codec.backend import Backend, Synthesize, check_streams
 from unspool.codec.bitstream import LATENT_PIXELS, Header
 from unspool.codec.checkpoint import check_size, load_checkpoint
 from unspool.codec.encoder import Encoder
@@ -51,7 +51,9 @@ class Codec:
 
     def encode(self, image: Array, quality: float = 3) -> bytes:
         """Encode a uint8 or uint16 image, H,W or H,W,C, at a quality from 1.0 to 6.0."""
-        if hasattr(image, "__array_interface__") or (self.device == "cpu" and hasattr(image, "__cuda_array_interface__")):
+        if hasattr(image, "__array_interface__") or (
+            self.device == "cpu" and hasattr(image, "__cuda_array_interface__")
+        ):
             image = to_host(image)
         with self._backend.active():
             return self._encoder.encode(image, quality)
@@ -76,7 +78,7 @@ class Codec:
         plan, page = self._whole_canvas(sources, regions)
         with self._backend.active():
             symbols = self._backend.decode_tiles(plan)
-            symbols.check(plan)
+            check_streams(symbols.faults, plan)
             return self._backend.gather(plan, symbols, page)
 
     def assemble(self, sources: Sequence[Source], blocks: Array, regions: Regions = None) -> list[Array]:

@@ -9,14 +9,14 @@ import numba
 import numpy as np
 
 from unspool.codec import rans
-from unspool.codec.backend import LATENT_BOUND, Symbols, Synthesize
+from unspool.codec.backend import LATENT_BOUND, Symbols, Synthesize, check_streams
 from unspool.codec.bitstream import LATENT_PIXELS, STEP_OCTAVE
 from unspool.codec.checkpoint import Checkpoint
 from unspool.codec.entropy_model import FIXED_POINT_BITS
 from unspool.codec.layout import Page, Piece, Plan, Tile, Tiles
 from unspool.codec.runtimes import cpu_session
 
-PAGE_LATENTS = 25_000
+PAGE_COLUMNS = 24  # With the checkpoint's canvas rows, this bounds the latents of one page.
 
 
 class CpuBackend:
@@ -25,7 +25,7 @@ class CpuBackend:
 
     def __init__(self, checkpoint: Checkpoint, synthesize: Synthesize | None) -> None:
         self._checkpoint, self._entropy = checkpoint, checkpoint.entropy
-        self._synthesize = synthesize or self._run_synthesis
+        self.synthesize = synthesize or self._run_synthesis
         self._session = functools.cache(cpu_session)
         self._matrices = [
             np.ascontiguousarray(layer.weight.reshape(len(layer.weight), -1).T, np.float32)
@@ -98,7 +98,8 @@ class CpuBackend:
 
     def pages(self, plan: Plan, *, single: bool = False) -> list[Page]:
         plan.pack(plan.widest)
-        tallest = plan.rows if single else PAGE_LATENTS // plan.widest
+        fitting = max(3 * plan.halo, self._checkpoint.canvas_rows * PAGE_COLUMNS // plan.widest)
+        tallest = plan.rows if single else fitting
         return list(plan.pages(range(1, tallest + 1), plan.widest))
 
     def gather(self, plan: Plan, symbols: Symbols, page: Page) -> tuple[np.ndarray, np.ndarray]:
@@ -128,9 +129,9 @@ class CpuBackend:
         images = []
         for plan in plans:
             symbols, output = self.decode_tiles(plan), np.empty(plan.output_size, np.uint8)
-            symbols.check(plan)
+            check_streams(symbols.faults, plan)
             for page in self.pages(plan):
-                self.scatter(plan, page, self._synthesize(*self.gather(plan, symbols, page)), output)
+                self.scatter(plan, page, self.synthesize(*self.gather(plan, symbols, page)), output)
             images += self.views(plan, output)
         return images
 

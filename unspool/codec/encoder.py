@@ -93,7 +93,9 @@ def check_image(image: Array) -> None:
         raise InputError(f"The image is a {type(image).__name__}; give a NumPy or CuPy array.")
     if image.dtype.kind != "u" or image.dtype.itemsize > 2:
         kind = {"i": "signed ", "f": "floating-point "}.get(image.dtype.kind, "")
-        raise InputError(f"The image has {kind}{image.dtype.name} samples, which .nic cannot hold. Use uint8 or uint16.")
+        raise InputError(
+            f"The image has {kind}{image.dtype.name} samples, which .nic cannot hold. Use uint8 or uint16."
+        )
     if image.ndim not in (2, 3) or not image.size:
         raise InputError(f"The image has shape {image.shape}; give height x width or height x width x bands.")
     check_size(image.shape[0], image.shape[1], image.shape[2] if image.ndim == 3 else 1, "The image")

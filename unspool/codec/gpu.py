@@ -11,7 +11,7 @@ from typing import Any
 import cupy
 import numpy as np
 
-from unspool.codec.backend import ANALYSIS_WINDOW, HYPER_WINDOW, Symbols, Synthesize
+from unspool.codec.backend import ANALYSIS_WINDOW, HYPER_WINDOW, Symbols, Synthesize, check_streams
 from unspool.codec.checkpoint import Checkpoint
 from unspool.codec.entropy_model import Layer
 from unspool.codec.layout import CANVAS_COLUMNS, Page, Plan, Tiles
@@ -51,6 +51,7 @@ class GpuBackend:
         self._stream = cupy.cuda.Stream(non_blocking=True)
         # Entropy decoding is long but leaves the GPU nearly idle, so it runs beside the previous plan's synthesis.
         self._entropy_stream = cupy.cuda.Stream(non_blocking=True, priority=-1)
+        self._page_rows = [rows for rows in PAGE_ROWS if 4 * rows <= checkpoint.canvas_rows] or [PAGE_ROWS[0]]
         self._encoder_engine = functools.cache(fixed_shape_engine)
 
         entropy = self._entropy
@@ -75,7 +76,9 @@ class GpuBackend:
                     self._stream.synchronize()
 
     def _launch(self, name: str, grid: tuple[int, ...], block: tuple[int, ...], *arguments: Any) -> None:
-        self._kernel(name)(grid, block, tuple(np.int32(value) if isinstance(value, int) else value for value in arguments))
+        self._kernel(name)(
+            grid, block, tuple(np.int32(value) if isinstance(value, int) else value for value in arguments)
+        )
 
     def _run_encoder(self, path: Path, window: int, features: cupy.ndarray, size: int, log_step: float) -> cupy.ndarray:
         """Run a graph on `features`, which have `size` rows a latent, in the corner of its fixed window."""
@@ -119,7 +122,9 @@ class GpuBackend:
             launch = ((-(-positions // 128) * (outputs // 64),), (128,))
             arguments = (table, cell_tiles, features, *arrays, positions, level, inputs, outputs, size)
             if number == len(self._layers) - 1:
-                self._launch("last_layer", *launch, *arguments, self._latent_tables, len(self._latent_tables), ids, means)
+                self._launch(
+                    "last_layer", *launch, *arguments, self._latent_tables, len(self._latent_tables), ids, means
+                )
             else:
                 features = cupy.empty(positions * outputs, np.uint8)
                 self._launch("hidden_layer" if number else "first_layer", *launch, *arguments, layer.upsample, features)
@@ -129,7 +134,9 @@ class GpuBackend:
     def predict(self, tiles: Tiles, hyper: cupy.ndarray) -> tuple[cupy.ndarray, cupy.ndarray]:
         return self._predict(tiles, *self._prepare_cells(tiles)[:2], hyper)
 
-    def encode_tiles(self, tiles: Tiles, hyper: cupy.ndarray, symbols: cupy.ndarray, tables: cupy.ndarray) -> list[bytes]:
+    def encode_tiles(
+        self, tiles: Tiles, hyper: cupy.ndarray, symbols: cupy.ndarray, tables: cupy.ndarray
+    ) -> list[bytes]:
         table, _, hyper_ids = self._prepare_cells(tiles)
         hyper_channels, channels = self._entropy.hyper_channels, self._entropy.latent_channels
         room = 4 * (32 + max(tile.rows * tile.columns for tile in tiles) * (channels + hyper_channels))
@@ -157,7 +164,7 @@ class GpuBackend:
             if plan.rows <= SMALL_PAGE:
                 return list(plan.pages([SMALL_PAGE], SMALL_PAGE))
         plan.pack(CANVAS_COLUMNS)
-        heights: Sequence[int] = [-(-plan.rows // 64) * 64] if single else PAGE_ROWS
+        heights: Sequence[int] = [-(-plan.rows // 64) * 64] if single else self._page_rows
         return list(plan.pages(heights, CANVAS_COLUMNS))
 
     def gather(self, plan: Plan, symbols: Symbols, page: Page) -> tuple[cupy.ndarray, cupy.ndarray]:
@@ -182,7 +189,7 @@ class GpuBackend:
 
     @functools.cached_property
     def _synthesis(self) -> Engine:
-        pages = [(SMALL_PAGE, SMALL_PAGE), *((rows, CANVAS_COLUMNS) for rows in PAGE_ROWS)]
+        pages = [(SMALL_PAGE, SMALL_PAGE), *((rows, CANVAS_COLUMNS) for rows in self._page_rows)]
         shapes = [tuple(canvas_shapes(self._checkpoint, *page).items()) for page in pages]
         return fixed_shape_engine(self._checkpoint.synthesis_path, *shapes)
 
@@ -197,26 +204,22 @@ class GpuBackend:
 
     def decode(self, plans: Iterable[Plan]) -> list[cupy.ndarray]:
         images: list[cupy.ndarray] = []
+        faults = []
         # Symbols are made on one stream and read on the other, so they must be held until they have been read.
-        in_flight: deque[tuple[Plan, Symbols, cupy.cuda.Event]] = deque()
-
-        def finish_oldest() -> None:
-            plan, symbols, done = in_flight.popleft()
-            done.synchronize()
-            with self._entropy_stream:
-                symbols.check(plan)
-
+        in_flight: deque[tuple[Symbols, cupy.cuda.Event]] = deque()
         for plan in plans:
             if len(in_flight) > PLANS_IN_FLIGHT:
-                finish_oldest()
+                in_flight[0][1].synchronize()
+                in_flight.popleft()
             with self._entropy_stream:
                 symbols = self.decode_tiles(plan)
             self._stream.wait_event(self._entropy_stream.record())
             output = cupy.empty(plan.output_size, np.uint8)
             for page in self.pages(plan):
                 self.scatter(plan, page, self.synthesize(*self.gather(plan, symbols, page)), output)
-            in_flight.append((plan, symbols, self._stream.record()))
+            in_flight.append((symbols, self._stream.record()))
+            faults.append((symbols.faults, plan))
             images += self.views(plan, output)
-        while in_flight:
-            finish_oldest()
+        for found, plan in faults:
+            check_streams(found, plan)
         return images

@@ -191,7 +191,9 @@ class Engine:
                 if not context.set_input_shape(name, shape):
                     raise ValueError(f"{name} has shape {shape}, outside the engine's {self.shape_limits(name)}.")
             self._shapes, self._workspace_size = shapes, context.update_device_memory_size_for_shapes()
-        outputs = {name: cupy.empty(tuple(context.get_tensor_shape(name)), dtype) for name, (dtype, _) in self.outputs.items()}
+        outputs = {
+            name: cupy.empty(tuple(context.get_tensor_shape(name)), dtype) for name, (dtype, _) in self.outputs.items()
+        }
         workspace = cupy.empty(max(self._workspace_size, 256), np.uint8)
         context.set_device_memory(workspace.data.ptr, workspace.size)
         for name, array in (arrays | outputs).items():
@@ -202,13 +204,13 @@ class Engine:
 
 
 def fixed_shape_engine(path: Path, *choices: InputShapes) -> Engine:
-    """An engine for a few sets of input shapes, the smallest first and the largest last, ready for all of them."""
+    """An engine for a few sets of input shapes, ready for all of them and tuned for the last."""
     import cupy
 
     profile: Profile = {}
-    for name, largest in choices[-1]:
-        smallest = tuple(map(min, zip(*(dict(shapes)[name] for shapes in choices), strict=True)))
-        profile[name] = (smallest, largest, largest)
+    for name, usual in choices[-1]:
+        axes = list(zip(*(dict(shapes)[name] for shapes in choices), strict=True))
+        profile[name] = (tuple(map(min, axes)), usual, tuple(map(max, axes)))
     plan = cached_plan(path, profile)
 
     @functools.cache

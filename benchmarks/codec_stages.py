@@ -1,0 +1,80 @@
+"""Where GPU decoding spends its time: each stage alone, beside the least that it could take."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import cupy
+import numpy as np
+import onnx
+
+from benchmarks.measure import seconds
+from unspool import Codec
+
+
+def _milliseconds(work: Callable[[], object]) -> float:
+    def finished() -> None:
+        work()
+        cupy.cuda.get_current_stream().synchronize()
+
+    return 1000 * float(np.median(seconds(finished, runs=7)))
+
+
+def _peak_rates() -> tuple[float, float]:
+    """Bytes a millisecond of a device copy, and multiply-adds a millisecond of a large FP16 matrix product."""
+    import torch
+
+    data, matrix = cupy.zeros(2**29, np.uint8), torch.randn(8192, 8192, dtype=torch.float16, device="cuda")
+    copy = _milliseconds(lambda: cupy.copyto(data[: 2**28], data[2**28 :]))
+    return data.nbytes / copy, 8192**3 / _milliseconds(lambda: ((matrix @ matrix), torch.cuda.synchronize()))
+
+
+def _synthesis_multiply_adds(codec: Codec) -> int:
+    """For one latent. Convolutions after the upsampling run at four positions."""
+    graph = onnx.load(codec.checkpoint.synthesis_path).graph
+    sizes, positions, total = {tensor.name: int(np.prod(tensor.dims)) for tensor in graph.initializer}, 1, 0
+    for node in graph.node:
+        positions *= 4 if node.op_type == "DepthToSpace" else 1
+        total += positions * sizes[node.input[1]] if node.op_type == "Conv" else 0
+    return total
+
+
+def stage_times(codec: Codec, files: Sequence[bytes]) -> dict[str, Any]:
+    backend: Any = codec._backend
+    bandwidth, arithmetic = _peak_rates()
+    start = time.perf_counter()
+    [plan] = codec._plans(files, None, None, None)
+    pages = backend.pages(plan)
+    host = 1000 * (time.perf_counter() - start)
+
+    entropy, latents = codec.checkpoint.entropy, plan.tiles.latents
+    values, scale_work, positions = latents * entropy.latent_channels, 0, plan.tiles.cells
+    for layer in entropy.layers:
+        scale_work += positions * layer.weight.size
+        positions *= layer.upsample**2
+    with backend.active():
+        symbols, output = backend.decode_tiles(plan), cupy.empty(plan.output_size, np.uint8)
+        hyper = cupy.ones((plan.tiles.cells, entropy.hyper_channels), np.int8)
+        canvases = [backend.gather(plan, symbols, page) for page in pages]
+        blocks = [backend.synthesize(*canvas) for canvas in canvases]
+        scales = _milliseconds(lambda: backend.predict(plan.tiles, hyper))
+        rans = _milliseconds(lambda: backend.decode_tiles(plan)) - scales
+        gather = _milliseconds(lambda: [backend.gather(plan, symbols, page) for page in pages])
+        synthesis = _milliseconds(lambda: [backend.synthesize(*canvas) for canvas in canvases])
+        scatter = _milliseconds(
+            lambda: [backend.scatter(plan, *pair, output) for pair in zip(pages, blocks, strict=True)]
+        )
+    stages = {
+        "parse, checksums and layout (host)": (host, None),
+        "upload and rANS": (rans, 4 * values / bandwidth),
+        "scale network": (scales, scale_work / (2 * arithmetic)),  # 8-bit tensor cores are twice as fast.
+        "dequantize": (gather, 6 * values / bandwidth),
+        "synthesis": (synthesis, latents * _synthesis_multiply_adds(codec) / arithmetic),
+        "write pixels": (scatter, 3 * plan.output_size / bandwidth),
+    }
+    times = {name: {"ms": round(ms, 3), "floor_ms": floor and round(floor, 3)} for name, (ms, floor) in stages.items()}
+    return {
+        "images": len(files),
+        "stages": times,
+        "overlapped_ms": round(_milliseconds(lambda: codec.decode_batch(files)), 3),
+    }

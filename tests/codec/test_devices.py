@@ -1,0 +1,46 @@
+import numpy as np
+import pytest
+
+from tests.codec.files import symbols
+from tests.pictures import largest_difference, photograph
+from unspool import Codec
+from unspool.codec import load_checkpoint, runtimes
+
+
+@pytest.fixture(scope="module")
+def both():
+    return Codec(device="cpu"), Codec(device="gpu")
+
+
+def assert_same_on_both(both, image, quality, tolerance):
+    cpu, gpu = both
+    for encoder in both:
+        data = encoder.encode(image, quality)
+        assert np.array_equal(symbols(cpu, data), symbols(gpu, data))
+        assert largest_difference(cpu.decode(data), gpu.decode(data)) <= tolerance
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("quality", range(1, 7))
+def test_kodak_crosses_devices(both, kodak, quality):
+    assert len(kodak) == 24
+    for image in kodak:
+        assert_same_on_both(both, image, quality, 2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [(1, 1), (33, 70), (300, 200), (530, 1030)])
+def test_sixteen_bits_cross_devices(both, size):
+    assert_same_on_both(both, photograph(*size).astype(np.uint16) * 257, 4.3, 257)
+
+
+@pytest.mark.parametrize("graph", ["analysis", "hyper_analysis", "synthesis"])
+def test_tensorrt_builds_each_graph(graph):
+    checkpoint = load_checkpoint()
+    profile = runtimes.synthesis_profile(checkpoint)
+    if graph != "synthesis":
+        features = (1, 64, 64, 192) if graph == "analysis" else (1, 32, 32, checkpoint.latent_channels)
+        shapes = {"features": features, "inside": (1, 32, 32, 1), "log_step": (1, 1, 1, 1)}
+        profile = {name: (shape,) * 3 for name, shape in shapes.items()}
+    model = (checkpoint.folder / f"{graph}.onnx").read_bytes()
+    assert len(runtimes.build_plan(model, profile)) > len(model) / 2

@@ -1,0 +1,85 @@
+import numpy as np
+import pytest
+import torch
+
+from tests.pictures import photograph, psnr
+from unspool import Codec, InputError
+from unspool.codec import load_checkpoint
+from unspool.codec.bitstream import STEP_OCTAVE
+from unspool_export import checkpoints, objective, runs, training
+from unspool_export.layers import fold, unfold
+
+SMALL = ("--batch-size", 2, "--crop", 64, "--no-compile")
+
+
+def test_the_checkpoint_does_what_the_pytorch_networks_do():
+    codec, image = Codec(device="cpu"), photograph(256, 256)
+    networks = checkpoints.restore(codec.checkpoint)
+    blocks = fold(torch.from_numpy(image).permute(2, 0, 1)[None] / 255 - 0.5, 8)
+    with torch.no_grad():
+        coded = networks.encode(blocks, torch.full((1, 1, 1, 1), codec.checkpoint.step(4) / STEP_OCTAVE))
+        expected = (unfold(networks.decode(coded), 8)[0].permute(1, 2, 0) + 0.5).clamp(0, 1).numpy() * 255
+        bits = objective.gaussian_bits(coded.residual, coded.log_scale).sum().item()
+    codec._encoder._rounding = np.full_like(codec.checkpoint.rounding, 0.5)
+    data = codec.encode(image, 4)
+    assert psnr(image, codec.decode(data)) == pytest.approx(psnr(image, expected), abs=0.05)
+    assert 8 * len(data) == pytest.approx(bits, rel=0.15)
+
+
+def test_fine_tuning_survives_an_interruption(export, photographs, tmp_path, device, monkeypatch, capsys):
+    command = ("train", photographs, tmp_path, "--steps", 4, "--learning-rate", 1e-5, "--device", device, *SMALL)
+    rate = training.Schedule.rate
+
+    def interrupted(schedule, steps, seconds):
+        if steps == 2:
+            raise KeyboardInterrupt
+        return rate(schedule, steps, seconds)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
+        patch.setattr(training.Schedule, "rate", interrupted)
+        export(*command)
+    assert runs.load_state(tmp_path)[1]["steps"] == 2
+    with pytest.raises(SystemExit, match="--resume"):
+        export(*command)
+    export(*command, "--resume")
+    assert "step 4" in capsys.readouterr().err
+
+    tuned, shipped, image = Codec(tmp_path, "cpu"), Codec(device="cpu"), photograph(256, 256)
+    data, before = tuned.encode(image), shipped.encode(image)
+    assert psnr(image, tuned.decode(data)) > psnr(image, shipped.decode(before)) - 0.5
+    assert len(data) < 1.1 * len(before)
+    with pytest.raises(InputError, match=load_checkpoint(tmp_path).identity):
+        shipped.decode(data)
+    with pytest.raises(SystemExit, match="already holds a checkpoint"):
+        export(*command)
+
+
+def test_training_from_scratch_lowers_the_loss(export, photographs, tmp_path):
+    def loss(networks):
+        torch.manual_seed(0)
+        blocks = fold(torch.from_numpy(photograph(128, 192)).permute(2, 0, 1)[None] / 255 - 0.5, 8)
+        return objective.rate_distortion(networks, blocks, torch.zeros(1, 1, 1, 1))[0].item()
+
+    common = (*SMALL, "--no-export", "--learning-rate", 1e-4)
+    export("train", photographs, tmp_path / "a", "--start", "scratch", "--steps", 1, *common)
+    export("train", photographs, tmp_path / "b", "--start", tmp_path / "a/training.pt", "--steps", 12, *common)
+    assert loss(runs.load_state(tmp_path / "b")[0]) < loss(runs.load_state(tmp_path / "a")[0])
+
+
+def test_training_refuses_bad_arguments(export, photographs, tmp_path):
+    for arguments, message in [
+        ((tmp_path / "absent", tmp_path / "out"), "not a folder"),
+        ((tmp_path, tmp_path / "out"), "no readable image"),
+        ((photographs, tmp_path / "out", "--crop", 100), "multiple of 64"),
+        ((photographs, tmp_path / "out", "--resume"), "no run to resume"),
+    ]:
+        with pytest.raises(SystemExit, match=message):
+            export("train", *arguments)
+    with pytest.raises(SystemExit, match="weights only"):
+        export("onnx", photographs / "0.png", tmp_path / "out")
+
+
+@pytest.mark.gpu
+def test_polygraphy_finds_that_tensorrt_and_onnx_runtime_agree(export, capsys):
+    export("check")
+    assert capsys.readouterr().out.count("agree") == 3
