@@ -119,6 +119,13 @@ def test_jpeg_tiles_come_out_as_rgb(device):
     assert_allclose(read(tiff(image, compression="jpeg", tile=(32, 48)), device), image / 255, atol=0.03)
 
 
+def test_planar_jpeg_as_libtiff_writes_it(device):
+    image = np.dstack(np.broadcast_arrays(*np.ogrid[:96, 100:196], 220)).astype(np.uint8)
+    data = tiff(image, compression="jpeg", planarconfig="separate")
+    assert data.count(b"JFIF") == 3
+    assert_allclose(read(data.replace(b"JFIF", b"none"), device), image / 255, atol=0.01)
+
+
 def test_subsampled_ycbcr(device):
     blocks = bytes([10, 20, 30, 40, 128, 128, 76, 76, 76, 76, 85, 255])  # four grays, then pure red
     data = one_strip(blocks, height=2, width=4, bits=8, photometric=6, samples=3, t530=[2, 2])

@@ -206,6 +206,9 @@ def _decode_any(band: Band, index: int, data: np.ndarray, target: np.ndarray, si
         raise ValueError("its JPEG data has no end")
     if directory.compression == COMPRESSION.LERC:
         decoded = _decode_lerc(band, encoded)
+    elif directory.compression == COMPRESSION.JPEG and directory.planarconfig == 2 and directory.photometric == 2:
+        # tifffile would tell libjpeg that the one band is RGB, unless it has a JFIF marker.
+        decoded = imagecodecs.jpeg_decode(encoded, tables=directory.jpegtables)
     else:
         tables = {"jpegtables": directory.jpegtables, "jpegheader": directory.jpegheader}
         decoded = directory.decode(encoded, index, **tables)[0][0]
