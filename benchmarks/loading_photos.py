@@ -31,7 +31,11 @@ def find_photos(folders: list[Path]) -> list[Path]:
 
 
 def imagenet_sized(folders: list[Path], count: int) -> list[np.ndarray]:
-    """Each shows most of a photograph, and is never enlarged unless the photograph is too small."""
+    return [picture for _, picture in crops_by_photo(folders, count)]
+
+
+def crops_by_photo(folders: list[Path], count: int) -> list[tuple[int, np.ndarray]]:
+    """Each picture with its photograph's number. It shows most of it, and is enlarged only if that is too small."""
     paths = find_photos(folders)[:count]
 
     def cut(first: int) -> list[np.ndarray]:
@@ -40,7 +44,7 @@ def imagenet_sized(folders: list[Path], count: int) -> list[np.ndarray]:
         return [_view(photo, number) for number in range(first, count, len(paths))]
 
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        return [view for views in pool.map(cut, range(len(paths))) for view in views]
+        return [(photo, view) for photo, views in enumerate(pool.map(cut, range(len(paths)))) for view in views]
 
 
 def _view(photo: Image.Image, number: int) -> np.ndarray:

@@ -263,7 +263,8 @@ def load_image(path: Location, *, checkpoint: Location | None = None) -> Image.I
     name = os.fspath(path)
     data = source_bytes(path, name)
     if data[: len(MAGIC)].tobytes() == MAGIC:
-        return Image.fromarray(to_rgb8(_cpu_codec(checkpoint, os.getpid()).decode_batch([data], names=[name])[0]))
+        codec = _cpu_codec(None if checkpoint is None else os.fspath(checkpoint), os.getpid())
+        return Image.fromarray(to_rgb8(codec.decode_batch([data], names=[name])[0]))
     return Image.fromarray(to_rgb8(read_photo(data, name)))
 
 
@@ -273,6 +274,6 @@ def is_image_file(path: Location) -> bool:
 
 
 @functools.cache
-def _cpu_codec(checkpoint: Location | None, _process: int) -> Codec:
+def _cpu_codec(checkpoint: str | None, _process: int) -> Codec:
     """One for each process: a codec's threads do not survive the fork that starts a `DataLoader` worker."""
     return Codec(checkpoint, "cpu")

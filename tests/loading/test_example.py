@@ -24,3 +24,13 @@ def test_the_training_examples_loss_falls(device, tmp_path):
     output = subprocess.check_output(command, text=True, env=datasets.child_environment())
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", output)]
     assert len(losses) == 10 and losses[-1] < 0.6 * losses[0]
+
+
+def test_the_manuals_examples_run(tmp_path):
+    pack(write_photos(tmp_path / "photos"), tmp_path / "packed")
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "loading.md").read_text(), re.DOTALL)
+    script = "\n".join([*blocks, "print(len(next(iter(graph))[0]), len(dataset), len(images), images[0].shape())"])
+    # One script holds them all, and DALI cannot fork after a Loader has started CUDA.
+    environment = datasets.child_environment(CUDA_VISIBLE_DEVICES="")
+    output = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True, env=environment)
+    assert output == "torch.Size([24, 3, 224, 224]) torch.Size([24])\n24 24 24 [224, 224, 3]\n"

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from itertools import islice
 
 import numpy as np
@@ -260,7 +261,9 @@ def test_an_abandoned_loader_leaves_nothing_behind(tars):
     next(batches)
     workers = [psutil.Process(pid) for pid in children() - before]
     del loader, batches
-    gc.collect()
+    deadline = time.monotonic() + 20
+    while folder.exists() and time.monotonic() < deadline:  # a batch may still be in flight
+        gc.collect()
     assert len(workers) == 2 and not psutil.wait_procs(workers, 20)[1]
     assert not folder.exists()
 

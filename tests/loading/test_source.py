@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import pickle
 import signal
+import tarfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -19,7 +20,7 @@ from tests.loading import datasets
 from unspool import InputError
 from unspool.dali import ShardSource
 from unspool.devices import gpu_count
-from unspool.loading import spool
+from unspool.loading import packed, spool
 from unspool.loading.sampler import Schedule
 
 SIZES = [7, 1, 12, 3]
@@ -129,6 +130,20 @@ def test_fsspec_urls(kind, tmp_path):
     assert labels(ShardSource(f"memory://{kind}-set", 4)) == labels(ShardSource(f"file://{folder}/", 4)) == expected
 
 
+def test_ranks_that_come_and_go_never_lose_their_shared_scratch_folder(monkeypatch):
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "job")
+
+    def rank(_):
+        scratch = spool.Spool("dataset", in_memory=True)
+        assert scratch.private_file().exists()
+        scratch.close()
+        return scratch.folder
+
+    with ThreadPoolExecutor(3) as pool:
+        (folder,) = set(pool.map(rank, range(300)))
+    assert not folder.exists()
+
+
 def test_patterns_and_lists(tmp_path):
     datasets.write_tars(tmp_path, SIZES)
     assert labels(ShardSource(tmp_path / "part-{001..002}.tar", 4, shuffle=False)) == list(range(7, 20))
@@ -221,6 +236,32 @@ def test_samples_before_the_damage_can_be_kept(tmp_path):
     source = ShardSource(tmp_path, 8, shuffle=False, on_error="skip")
     assert labels(source) == [0, 1, 4, 5]
     assert "part-000.tar cannot be read from sample 2 on" in source.skipped[0]
+
+
+def test_a_sparse_tar_header_with_nothing_after_it(tmp_path):
+    member = tarfile.TarInfo("a.png")
+    member.type = tarfile.GNUTYPE_SPARSE
+    header = bytearray(member.tobuf(tarfile.GNU_FORMAT))
+    header[482] = 1  # more of the header follows
+    header[148:156] = b"%06o\0 " % tarfile.calc_chksums(header)[0]
+    (tmp_path / "a.tar").write_bytes(header)
+    with pytest.raises(InputError, match="not a whole, uncompressed tar"):
+        labels(ShardSource(tmp_path, 1))
+
+
+@pytest.mark.parametrize("shape", [["a", 2**60], [2**60], [-1], [2, 3], None])
+def test_an_array_whose_shape_is_wrong_is_refused(shape, tmp_path):
+    array = datasets.packed_array(np.zeros(4)) | {b"shape": shape}
+    (tmp_path / "a.gz").write_bytes(gzip.compress(msgpack.packb({"image": array})))
+    with pytest.raises(InputError, match="sample 0 cannot be unpacked"):
+        labels(ShardSource(tmp_path, 1))
+
+
+def test_a_receipt_that_claims_more_samples_than_fit_is_ignored(tmp_path):
+    tar = (datasets.write_tars(tmp_path, [2]) / "part-000.tar").rename(tmp_path / packed.shard_name(0))
+    packed.write_record(tmp_path / packed.MANIFEST, {"shards": 1, "classes": []})
+    packed.write_record(tar.with_suffix(".json"), {"samples": 2**60, "bytes": tar.stat().st_size})
+    assert sorted(labels(ShardSource(tmp_path, 1))) == [0, 1]
 
 
 def test_pickled_arrays_are_refused(tmp_path):

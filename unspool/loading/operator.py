@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from nvidia.dali import Pipeline, fn, types
 from nvidia.dali.data_node import DataNode
+from nvidia.dali.types import DALIDataType, DALIImageType
 
 from unspool.codec import Codec, load_checkpoint
 from unspool.devices import Array, Device, array_module
@@ -18,12 +19,12 @@ _LUMA = (0.299, 0.587, 0.114)
 # BT.601 with studio range, as DALI has it: rows are Y, Cb and Cr, and the last column is the offset.
 _YCBCR = np.array([[65.481, 128.553, 24.966, 16], [-37.797, -74.203, 112, 128], [112, -93.786, -18.214, 128]]) / 255
 _SAMPLE_TYPES = {
-    types.UINT8: np.uint8,
-    types.UINT16: np.uint16,
-    types.INT8: np.int8,
-    types.INT16: np.int16,
-    types.FLOAT16: np.float16,
-    types.FLOAT: np.float32,
+    DALIDataType.UINT8: np.uint8,
+    DALIDataType.UINT16: np.uint16,
+    DALIDataType.INT8: np.int8,
+    DALIDataType.INT16: np.int16,
+    DALIDataType.FLOAT16: np.float16,
+    DALIDataType.FLOAT: np.float32,
 }
 
 
@@ -32,8 +33,8 @@ def neural_codec(
     checkpoint: Location | None = None,
     device: str = "auto",
     *,
-    dtype: types.DALIDataType = types.UINT8,
-    output_type: types.DALIImageType = types.RGB,
+    dtype: DALIDataType = DALIDataType.UINT8,
+    output_type: DALIImageType = DALIImageType.RGB,
     region: DataNode | Sequence[int] | None = None,
     name: str | None = None,
 ) -> DataNode:
@@ -54,7 +55,7 @@ def neural_codec(
         raise InputError(f'device is {device!r}; use "auto", "cpu", "gpu" or "mixed".')
     if dtype not in _SAMPLE_TYPES:
         raise InputError(f"dtype is {dtype}; use one of {', '.join(kind.name for kind in _SAMPLE_TYPES)}.")
-    if output_type not in (types.RGB, types.BGR, types.GRAY, types.YCbCr, types.ANY_DATA):
+    if not isinstance(output_type, DALIImageType):
         raise InputError(f"output_type is {output_type}; use RGB, BGR, GRAY, YCbCr or ANY_DATA.")
     inputs = [encoded]
     if region is not None:
@@ -65,7 +66,7 @@ def neural_codec(
 
     on_gpu = device != "cpu" and (device != "auto" or pipeline.device_id is not None)
     decoder = _Decoder(checkpoint, "gpu" if on_gpu else "cpu", pipeline.device_id, _SAMPLE_TYPES[dtype], output_type)
-    options = {"batch_processing": True, "output_layouts": "HWC", "name": name}
+    options: dict[str, Any] = {"batch_processing": True, "output_layouts": "HWC", "name": name}
     if not on_gpu:
         return fn.python_function(*inputs, function=decoder.decode, **options)
     # A GPU function gets only GPU inputs, but the codec parses on the host. So a CPU function sets the bytes aside,
@@ -78,7 +79,7 @@ def neural_codec(
 
 def register() -> None:
     """Make `neural_codec` available as `fn.decoders.neural_codec`."""
-    fn.decoders.neural_codec = neural_codec
+    fn.decoders.neural_codec = neural_codec  # type: ignore[attr-defined]
 
 
 class _Decoder:
@@ -86,7 +87,8 @@ class _Decoder:
         self, checkpoint: Location | None, device: Device, device_id: int | None, dtype: type, output_type: Any
     ) -> None:
         self._checkpoint, self._device, self._device_id = checkpoint, device, device_id
-        self._dtype, self._output_type = np.dtype(dtype), output_type
+        self._dtype: np.dtype = np.dtype(dtype)
+        self._output_type = output_type
         self._codec: Codec | None = None  # made late: DALI refuses to fork its workers once CUDA has started
         self._waiting: deque[list[list[np.ndarray]]] = deque()
         self._being_copied: list[Array] = []
@@ -94,7 +96,7 @@ class _Decoder:
     def decode(self, files: list[np.ndarray], regions: list[np.ndarray] | None = None) -> list[Array]:
         self._codec = self._codec or Codec(self._checkpoint, self._device)
         names = [f"sample {index} of the batch" for index in range(len(files))]
-        images = self._codec.decode_batch(files, regions and [_whole(region) for region in regions], names)
+        images = self._codec.decode_batch(files, None if regions is None else list(map(_whole, regions)), names)
         return [self._convert(image) for image in images]
 
     def set_aside(self, *inputs: list[np.ndarray]) -> list[np.ndarray]:
@@ -113,7 +115,8 @@ class _Decoder:
         if image.ndim == 2:
             image = image[:, :, None]
         if image.dtype == self._dtype and (
-            self._output_type == types.ANY_DATA or (self._output_type == types.RGB and image.shape[2] == 3)
+            self._output_type == DALIImageType.ANY_DATA
+            or (self._output_type == DALIImageType.RGB and image.shape[2] == 3)
         ):
             return image
         xp = array_module(self._device)
@@ -129,16 +132,16 @@ def _whole(region: np.ndarray) -> list[Any]:
 
 
 def _convert_colours(values: Array, output_type: Any, xp: Any) -> Array:
-    if output_type == types.ANY_DATA:
+    if output_type == DALIImageType.ANY_DATA:
         return values
-    if values.shape[2] < 3 and output_type == types.GRAY:
+    if values.shape[2] < 3 and output_type == DALIImageType.GRAY:
         return values[:, :, :1]
     rgb = values[:, :, :3] if values.shape[2] >= 3 else xp.repeat(values[:, :, :1], 3, 2)
-    if output_type == types.BGR:
+    if output_type == DALIImageType.BGR:
         return rgb[:, :, ::-1]
-    if output_type == types.GRAY:
+    if output_type == DALIImageType.GRAY:
         return sum(weight * rgb[:, :, band : band + 1] for band, weight in enumerate(_LUMA))
-    if output_type == types.YCbCr:
+    if output_type == DALIImageType.YCbCr:
         rows = _YCBCR.tolist()
         return xp.stack([sum(row[band] * rgb[:, :, band] for band in range(3)) + row[3] for row in rows], 2)
     return rgb

@@ -1,6 +1,7 @@
 """The stored layout of a packed dataset: `dataset.json`, and a WebDataset tar and a JSON receipt for each shard."""
 
 import json
+import tarfile
 import uuid
 from pathlib import Path
 from typing import Any
@@ -44,7 +45,7 @@ def parse_record(data: bytes, name: str, **required: type) -> dict[str, Any] | N
         )
     for field, kind in required.items():
         value: Any = record.get(field)
-        if type(value) is not kind or (kind is int and value < 0):
+        if type(value) is not kind or (isinstance(value, int) and value < 0):
             raise InputError(f"{name} is damaged: it has no valid {field!r}. Delete it and run `unspool pack` again.")
     return record
 
@@ -57,4 +58,6 @@ class PackedShard(TarShard):
         except InputError:
             return None  # the tar is complete without its receipt, only slower to count
         receipt = parse_record(data, self.storage.display_name(path), samples=int, bytes=int)
-        return receipt["samples"] if receipt and receipt["bytes"] == self.storage.size(self.path) else None
+        if not receipt or receipt["bytes"] != self.storage.size(self.path):
+            return None
+        return receipt["samples"] if receipt["samples"] * tarfile.BLOCKSIZE <= receipt["bytes"] else None

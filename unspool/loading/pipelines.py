@@ -7,8 +7,9 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from nvidia.dali import Pipeline, fn, types
+from nvidia.dali import Pipeline, fn
 from nvidia.dali.data_node import DataNode
+from nvidia.dali.types import DALIDataType
 
 from unspool.codec import Codec
 from unspool.devices import Array, Device, array_module, to_host
@@ -42,7 +43,7 @@ class Pipelines:
             # Taken out while it runs, because a pipeline that has failed cannot be used again.
             pipeline = self._built.pop(key, None) or self._build(group.is_nic)
             # DALI reads these in place or in the background, so they are held until it has finished.
-            images = self._decode_nic(group) if group.is_nic else group.files()
+            images: list[Array] = self._decode_nic(group) if group.is_nic else group.files()
             if group.is_nic and stream is not None:
                 # Capsules cost DALI far less Python than CuPy arrays do, and one kernel copies them all.
                 capsules = [image.__dlpack__(stream=-1) for image in images]
@@ -80,9 +81,11 @@ class Pipelines:
         cropped = crops_while_decoding(self._steps)
         with self._lock, pipeline:
             if is_nic:
-                images = fn.external_source(name="images", device=self._device, layout="HWC", dtype=types.UINT8)
+                images = fn.external_source(name="images", device=self._device, layout="HWC", dtype=DALIDataType.UINT8)
             else:
-                images = self._decode_files(fn.external_source(name="images", dtype=types.UINT8, no_copy=True), cropped)
+                images = self._decode_files(
+                    fn.external_source(name="images", dtype=DALIDataType.UINT8, no_copy=True), cropped
+                )
             for number, step in list(enumerate(self._steps))[cropped:]:
                 images = step.apply(images, partial(_parameter, number))
             pipeline.set_outputs(images)

@@ -96,7 +96,8 @@ class Planner:
 
     def _choose(self, items: list[_Item], epoch: int, positions: np.ndarray) -> Parameters:
         sizes = np.array([(item.image.height, item.image.width) for item in items], np.int64)
-        seed, parameters = self._reader.schedule.seed, {}
+        seed = self._reader.schedule.seed
+        parameters: Parameters = {}
         for number, step in enumerate(self._steps):
             try:
                 chosen, sizes = step.choose(sizes, partial(_draw, positions, seed, epoch, number))

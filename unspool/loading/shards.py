@@ -1,7 +1,6 @@
 """The kinds of shard: how each is copied to local scratch space, indexed and read."""
 
 import gzip
-import math
 import re
 import shutil
 import tarfile
@@ -111,7 +110,7 @@ class TarShard(Archive):
                 file.seek(archive.offset)
                 ended = file.read(tarfile.BLOCKSIZE) == bytes(tarfile.BLOCKSIZE)
                 damage = None if ended else f"the tar file is cut short or damaged at byte {archive.offset:,}"
-        except (tarfile.TarError, ValueError, OverflowError, MemoryError, RecursionError) as error:
+        except (tarfile.TarError, ValueError, IndexError, OverflowError, MemoryError, RecursionError) as error:
             damage = f"it is not a whole, uncompressed tar file: {error}"
         if damage:
             del entries[-1:]  # it may have lost some of its files
@@ -141,11 +140,12 @@ class SquirrelShard(Archive):
 
     def scan(self, path: Path) -> Index:
         entries: list[tuple[int, int]] = []
-        labelled, end, damage = False, 0, None
+        labelled, end, damage, size = False, 0, None, path.stat().st_size
         with path.open("rb") as file:
-            stream = msgpack.Unpacker(file, max_buffer_size=limit("bytes"), strict_map_key=False)
+            # The buffer's size also bounds the lengths that msgpack believes, and allocates for.
+            stream = msgpack.Unpacker(file, max_buffer_size=min(limit("bytes"), size + 1), strict_map_key=False)
             try:
-                while end < path.stat().st_size:
+                while end < size:
                     for _ in range(stream.read_map_header()):
                         labelled |= stream.unpack() in LABEL_FIELDS
                         stream.skip()
@@ -171,9 +171,9 @@ def _to_array(packed: dict[Any, Any]) -> Any:
     if packed.get(b"kind") in (b"O", b"V"):  # an array of objects is a pickle, which is never loaded
         raise ValueError("arrays of objects or records are not supported")
     values = np.frombuffer(packed[b"data"], np.dtype(packed[b"type"]))
-    shape = packed[b"shape"] if packed[b"nd"] else ()
-    if values.size != math.prod(shape):
-        raise ValueError(f"an array of shape {shape} holds {values.size} values")
+    shape = list(packed[b"shape"]) if packed[b"nd"] else []
+    if min(shape, default=0) < 0:  # which NumPy would take as a length to work out
+        raise ValueError(f"an array has the shape {shape}")
     return values.reshape(shape).astype(values.dtype.newbyteorder("="), copy=False)
 
 

@@ -28,11 +28,8 @@ class Spool:
         # The ranks that torchrun starts on one machine are siblings, and keep one copy between them.
         siblings = in_memory and "TORCHELASTIC_RUN_ID" in os.environ
         self.folder = root / (f"{os.getppid()}-{dataset_identity}" if siblings else uuid.uuid4().hex)
-        with _locked(root):
-            _remove_unused(root)
-            self.folder.mkdir(exist_ok=True)
-            claim = os.open(self.folder, os.O_RDONLY)
-            fcntl.flock(claim, fcntl.LOCK_SH)
+        _remove_unused(root)
+        claim = _claim(self.folder)
         self._release: Callable[[], object] | None = weakref.finalize(self, _release, root, claim, os.getpid())
         self._budget = shutil.disk_usage(root).free * SHARE_OF_FREE_DISK
 
@@ -89,9 +86,31 @@ def _locked(path: Path, *, wait: bool = True) -> Iterator[bool]:
         with suppress(BlockingIOError):
             fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
             held = True
-        yield held
+        yield held and _is_at(descriptor, path)
     finally:
         fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing is not enough if another thread forked meanwhile
+        os.close(descriptor)
+
+
+def _is_at(descriptor: int, path: Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(descriptor), path.stat())
+    except FileNotFoundError:
+        return False
+
+
+def _claim(folder: Path) -> int:
+    """Make the folder and mark it as in use, again if another process took it for unused in between."""
+    while True:
+        with suppress(FileExistsError):
+            folder.mkdir()
+        try:
+            descriptor = os.open(folder, os.O_RDONLY)
+        except FileNotFoundError:
+            continue
+        fcntl.flock(descriptor, fcntl.LOCK_SH)
+        if _is_at(descriptor, folder):
+            return descriptor
         os.close(descriptor)
 
 
@@ -103,9 +122,10 @@ def _remove_unused(root: Path) -> None:
 
 
 def _release(root: Path, claim: int, owner: int) -> None:
+    """The garbage collector may call this at any moment, so it must never wait for a lock."""
     if os.getpid() != owner:
         return
     fcntl.flock(claim, fcntl.LOCK_UN)
     os.close(claim)
-    with suppress(FileNotFoundError), _locked(root):
+    with suppress(FileNotFoundError):
         _remove_unused(root)

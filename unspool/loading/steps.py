@@ -7,11 +7,12 @@ position in the epoch, which is what makes resuming exact, and crops are known i
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 import numpy as np
 from nvidia.dali import fn, math, types
 from nvidia.dali.data_node import DataNode
+from nvidia.dali.types import DALIDataType
 
 Draw: TypeAlias = Callable[[int], np.ndarray]  # k -> N,k numbers in [0, 1)
 Parameters: TypeAlias = dict[str, np.ndarray]  # each has a row for each sample
@@ -48,8 +49,10 @@ class Crop(Step):
         return {"start": boxes[:, :2], "shape": boxes[:, 2:]}, boxes[:, 2:].astype(np.int64)
 
     def apply(self, images: DataNode, feed: Feed) -> DataNode:
-        window = {"start": feed("start"), "shape": feed("shape"), "axes": (0, 1)}
-        return fn.slice(images, **window, out_of_bounds_policy="pad", fill_values=list(self.fill))
+        start, shape = feed("start"), feed("shape")
+        return fn.slice(
+            images, start=start, shape=shape, axes=(0, 1), out_of_bounds_policy="pad", fill_values=list(self.fill)
+        )
 
 
 @dataclass
@@ -118,7 +121,7 @@ class Resize(Step):
 
     def apply(self, images: DataNode, feed: Feed) -> DataNode:
         interpolation = getattr(types, self.interpolation)
-        return fn.resize(images, size=feed("size"), interp_type=interpolation, antialias=self.antialias)
+        return cast(DataNode, fn.resize(images, size=feed("size"), interp_type=interpolation, antialias=self.antialias))
 
 
 @dataclass
@@ -158,12 +161,12 @@ class ColorJitter(Step):
 
     def apply(self, images: DataNode, feed: Feed) -> DataNode:
         for turn in range(len(self.blends)):
-            mean = fn.reductions.mean(fn.coord_transform(images, M=_LUMA, dtype=types.FLOAT))
-            mixed = fn.coord_transform(images, M=feed(f"matrix{turn}"), dtype=types.FLOAT)
+            mean = fn.reductions.mean(fn.coord_transform(images, M=_LUMA, dtype=DALIDataType.FLOAT))
+            mixed = fn.coord_transform(images, M=feed(f"matrix{turn}"), dtype=DALIDataType.FLOAT)
             images = math.clamp(mixed + mean * feed(f"mean{turn}"), 0.0, 255.0)
         if self.hue is not None:
-            images = _turn_hue(fn.cast(images, dtype=types.FLOAT), feed("hue"))
-        return fn.reshape(fn.cast(images, dtype=types.UINT8), layout="HWC")
+            images = _turn_hue(fn.cast(images, dtype=DALIDataType.FLOAT), feed("hue"))
+        return fn.reshape(fn.cast(images, dtype=DALIDataType.UINT8), layout="HWC")
 
 
 def _turn_hue(images: DataNode, turns: DataNode) -> DataNode:
