@@ -2,6 +2,7 @@
 
 import functools
 import io
+import struct
 from fractions import Fraction
 
 import av
@@ -92,6 +93,23 @@ def remux(clip, path, *, edit=list, prepare=None, bitstream_filter="null", **opt
                 packet.stream = stream
                 output.mux(packet)
     return path
+
+
+def with_edits(clip, spans):
+    """Give an MP4 from `encode` an edit list that shows each (first frame, count) in turn. None is a pause."""
+    index = clip.rindex(b"moov") - 4
+    header = bytearray(clip[index:])
+    start = header.index(b"elst") + 8
+    delay = int.from_bytes(header[start + 8 : start + 12])
+    entries = (
+        struct.pack(">Iii", count * 1000 // 30, -1 if first is None else delay + 512 * first, 1 << 16)
+        for first, count in spans
+    )
+    header[start : start + 16] = len(spans).to_bytes(4) + b"".join(entries)
+    for box in (b"moov", b"trak", b"edts", b"elst"):
+        size = slice(header.index(box) - 4, header.index(box))
+        header[size] = (int.from_bytes(header[size]) + 12 * (len(spans) - 1)).to_bytes(4)
+    return clip[:index] + header
 
 
 def played(clip):

@@ -1,11 +1,13 @@
+import io
 import json
 from concurrent.futures import ThreadPoolExecutor
 
+import av
 import numpy as np
 import pytest
 from PIL import Image
 
-from tests.video.clips import COLOURS, HEIGHT, WIDTH, assert_close, encode, numbers, played, remux
+from tests.video.clips import COLOURS, HEIGHT, WIDTH, assert_close, encode, numbers, played, remux, with_edits
 from unspool import read_frames
 from unspool.devices import array_module, to_host
 from unspool.video import ClipInfo, describe_clip, reader
@@ -90,6 +92,15 @@ def test_edit_list_hides_frames(kind, hidden, device, tmp_path):
     assert numbers(read_frames([clip], seconds=[[0, 0.5]], device=device)[0]) == [hidden, hidden + 15]
 
 
+@pytest.mark.parametrize("kind", ["h264", "hevc open GOP", "av1"])
+@pytest.mark.parametrize(
+    "spans", [[(2, 15)], [(None, 9), (3, 18)], [(3, 6), (26, 9)], [(25, 6), (1, 6)], [(0, 6), (3, 6)]], ids=str
+)
+def test_edit_list_trims_pauses_and_splices(kind, spans, device):
+    expected = [number for first, count in spans if first is not None for number in range(first, first + count)]
+    assert assert_plays_the_same(with_edits(KINDS[kind](), spans), device) == expected
+
+
 @pytest.mark.parametrize("kind", ["h264 open GOP", "hevc open GOP"])
 @pytest.mark.parametrize("suffix", ["mp4", "mkv"])
 def test_clip_cut_at_an_open_gop_starts_at_its_keyframe(kind, suffix, device, tmp_path):
@@ -138,12 +149,24 @@ def test_frames_that_change_size_are_scaled_to_the_first(device, tmp_path):
     assert numbers(frames) == [5, 3]
 
 
+@pytest.mark.parametrize("later_size", [(144, 192), (240, 320)])
+def test_vp9_that_changes_size_as_in_a_video_call(later_size, device, tmp_path):
+    later = encode("libvpx-vp9", "webm", size=later_size, times=tuple(range(12, 24)))
+    with av.open(io.BytesIO(later)) as source:
+        rest = [packet for packet in source.demux() if packet.size]
+        clip = remux(encode("libvpx-vp9", "webm", count=12), tmp_path / "call.webm", edit=lambda first: first + rest)
+    for row, expected in (([5], [5]), ([15], [3]), ([11, 13], [11, 1]), ([5], [5])):
+        [frames] = read_frames([clip], [row], device=device)
+        assert frames.shape[1:] == (HEIGHT, WIDTH, 3)
+        assert numbers(frames) == expected
+
+
 def test_any_indices_from_a_mixed_batch(device, tmp_path):
     path = tmp_path / "klip: 50%d ü.mp4"
     path.write_bytes(encode())
     odd = encode("libvpx-vp9", "webm", size=(131, 203), count=5)
     clips = [path, np.frombuffer(KINDS["av1"](), np.uint8), bytearray(odd), encode()]
-    batch = read_frames(clips, [[30, 2, 30, -1, -40], np.array([7]), range(5), []], device=device)
+    batch = read_frames(clips, [[30, 2, 30, -1, np.array(-40)], np.array([7]), range(5), []], device=device)
     assert [numbers(frames) for frames in batch] == [[30, 2, 30, 39, 0], [7], [0, 1, 2, 3, 4], []]
     assert [frames.shape[1:] for frames in batch[2:]] == [(131, 203, 3), (HEIGHT, WIDTH, 3)]
     assert all(isinstance(frames, array_module(device).ndarray) and frames.dtype == np.uint8 for frames in batch)

@@ -24,10 +24,10 @@ def next_batch(pipeline):
 def test_batch_size_changes_every_iteration(device):
     clips = [encode(), encode("libvpx-vp9", "webm", size=(131, 203), count=5)] * 4
     rows = [[30, 2], [4], [7, 7, 1], [0, 3], [39], [1], [20, 21, 22, 23], [2]]
-    counts = [3, 8, 1, 5]
+    counts = [3, 8, 0, 1, 5]
     pipeline = flipping_pipeline([(clips[:count], rows[:count]) for count in counts], device)
     for _epoch in range(2):
-        for count in counts:
+        for count in filter(None, counts):
             batch = next_batch(pipeline)
             assert [numbers(frames) for frames in batch] == rows[:count]
             assert batch[0].shape == (2, HEIGHT, WIDTH, 3)
@@ -46,3 +46,8 @@ def test_seconds_and_size(device):
 def test_bad_index_keeps_its_error(device):
     with pytest.raises(InputError, match="input 0 has 40 frames"):
         flipping_pipeline([([encode()], [[40]])], device).run()
+
+
+def test_batch_that_is_not_a_pair():
+    with pytest.raises(InputError, match="must be a pair"):
+        flipping_pipeline([[encode()] * 3], "cpu").run()

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import av
 import numpy as np
-from av.sidedata.sidedata import SideDataContainer
 
 from unspool.devices import Array
 from unspool.errors import InputError
@@ -36,7 +35,7 @@ class Appearance:
 
 def read_appearance(reader: Reader) -> Appearance:
     frame = _first_frame(reader)
-    display_matrix = SideDataContainer(frame).get("DISPLAYMATRIX")
+    display_matrix = frame.side_data.get("DISPLAYMATRIX")
     return Appearance(
         height=frame.height,
         width=frame.width,

@@ -124,7 +124,7 @@ def open_clip(source: Source, name: str, like: Clip | None = None) -> Iterator[C
     """Open a clip, or a second view of `like` for another thread. FFmpeg's errors inside the block name the clip."""
     try:
         with Reader(source, name) as reader:
-            yield Clip(reader, like and (like.appearance, like.timeline))
+            yield Clip(reader, (like.appearance, like.timeline) if like else None)
     except av.FFmpegError as error:
         if isinstance(error, MemoryError):
             raise

@@ -21,8 +21,9 @@ def frame_source(
     """Inside a `@pipeline_def`, return a node with one FHWC uint8 sample a clip.
 
     Args:
-        batches: One `(clips, indices)` pair an iteration, as `read_frames` takes them, with from one clip to the
-            pipeline's `batch_size`. At its end `Pipeline.run` raises StopIteration; `reset` iterates over it again.
+        batches: One `(clips, indices)` pair an iteration, as `read_frames` takes them, with at most the pipeline's
+            `batch_size` clips. A pair with none is skipped. At the end `Pipeline.run` raises StopIteration, and
+            `reset` iterates over `batches` again.
         by: "seconds" if the pairs hold times instead of indices.
         size, rotate, device: As for `read_frames`. On the GPU, the node is a GPU node.
     """
@@ -33,8 +34,14 @@ def frame_source(
     size, device = check_size(size), resolve_device(device)
 
     def epoch() -> Iterator[list[Array]]:
-        for clips, chosen in batches:
+        for batch in batches:
+            try:
+                clips, chosen = batch
+            except (TypeError, ValueError) as error:
+                raise InputError(f"Each batch must be a pair: a list of clips, and their {by}.") from error
             indices, seconds = (chosen, None) if by == "indices" else (None, chosen)
-            yield read_frames(clips, indices, seconds=seconds, size=size, rotate=rotate, device=device)
+            frames = read_frames(clips, indices, seconds=seconds, size=size, rotate=rotate, device=device)
+            if frames:  # DALI has no empty batch.
+                yield frames
 
-    return fn.external_source(epoch, cycle="raise", device=device, layout="FHWC", dtype=types.UINT8)
+    return fn.external_source(epoch, cycle="raise", device=device, layout="FHWC", dtype=types.DALIDataType.UINT8)

@@ -81,17 +81,24 @@ class Reader:
         # A flush does not undo damage: H.264 keeps a broken block's coefficients and adds them to the next picture.
         if self._may_be_spoiled:
             self._reopen()
-        decoder, damaged = self.decoder, False
+        self._may_be_spoiled, damaged = True, False
+        for frame in self._frames(packets):
+            damaged |= frame.is_corrupt
+            yield frame
+        self._may_be_spoiled = damaged
+
+    def _frames(self, packets: Iterable[Packet]) -> Iterator[av.VideoFrame]:
+        decoder, offset = self.decoder, -1
         if decoder.is_open:
             decoder.flush_buffers()
-        self._may_be_spoiled = True
-        for packet in itertools.chain(packets, [None]):
-            if packet:
-                packet.data.pts = packet.number
-            for frame in decoder.decode(packet.data if packet else None):
-                damaged |= frame.is_corrupt
-                yield frame
-        self._may_be_spoiled = damaged
+        for number, _, data in packets:
+            # At a splice in an edit list a keyframe can come twice in a row, which HEVC takes for damage.
+            if self.container_name == "mov" and data.pos == offset:
+                yield from decoder.decode(None)
+                decoder.flush_buffers()
+            data.pts, offset = number, data.pos or -1
+            yield from decoder.decode(data)
+        yield from decoder.decode(None)
 
     def _reopen(self) -> None:
         self._container.close()

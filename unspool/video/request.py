@@ -39,7 +39,7 @@ def check_requests(clips: Any, indices: Any, seconds: Any, names: Sequence[str] 
             raise InputError(f"{name}: its {argument} are {row!r}; give one list for each clip, as in [[0, 7], [3]].")
         if isinstance(row, Sequence | np.ndarray):
             check_limit("frames", len(row), f"The request for {name}")
-        values = row.tolist() if hasattr(row, "tolist") else list(row)
+        values = [_plain(value) for value in _plain(row)]
         check_limit("frames", len(values), f"The request for {name}")
         if seconds is None:
             requests.append(Request(source, name, [_index(value, name) for value in values], []))
@@ -64,6 +64,11 @@ def check_size(size: Any) -> tuple[int, int] | None:
 def _is_list(value: Any) -> bool:
     scalar = isinstance(value, str | bytes | bytearray | memoryview) or getattr(value, "ndim", 1) == 0
     return isinstance(value, Iterable) and not scalar
+
+
+def _plain(value: Any) -> Any:
+    """Turn an array or a scalar from NumPy, CuPy or PyTorch into Python's own."""
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _one_each(values: Any, argument: str, count: int) -> list[Any]:

@@ -32,7 +32,7 @@ def decode_run(clip: Clip, run: Run, put: Callable[[int, np.ndarray], None]) -> 
                 raise
             raise InputError(
                 f"{clip.name} is {frame.format.name} with colour matrix {frame.colorspace} of ITU-T H.273, which "
-                "FFmpeg cannot convert to RGB. Encode it with BT.601, BT.709 or non-constant BT.2020."
+                "FFmpeg cannot convert to RGB. Encode it with BT.601, BT.709 or non-constant-luminance BT.2020."
             ) from error
         put(index, rgb.to_ndarray())
 

@@ -25,7 +25,7 @@ class Layout:
     def pack(self, frame: av.VideoFrame) -> np.ndarray:
         """The samples of the surface that holds the same picture as a frame from FFmpeg."""
         luma, *chroma = (
-            np.frombuffer(plane, f"<u{self.sample_bytes}").reshape(plane.height, -1)[:, : plane.width]
+            np.frombuffer(memoryview(plane), f"<u{self.sample_bytes}").reshape(plane.height, -1)[:, : plane.width]
             for plane in frame.planes
         )
         samples = np.concatenate([luma, np.stack(chroma, axis=-1 if self.subsampled else 0)], axis=None)
