@@ -225,9 +225,11 @@ def test_only_the_groups_with_wanted_frames_are_read(device, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["h264 open GOP", "h264 in MPEG-TS", "hevc in Matroska", "h264 in AVI", "vp9"])
-def test_clips_too_large_to_keep_are_read_again(kind, device, monkeypatch):
+def test_clips_too_large_to_keep_are_read_again(kind, device, monkeypatch, tmp_path):
     monkeypatch.setattr(reader, "KEPT_BYTES", 0)
-    assert assert_plays_the_same(KINDS[kind](), device) == list(range(40))
+    monkeypatch.setattr(reader, "SMALL_FILE_BYTES", 0)
+    (path := tmp_path / "klip: 50%d ü").write_bytes(KINDS[kind]())
+    assert assert_plays_the_same(path, device) == list(range(40))
 
 
 def test_a_rewritten_file_is_surveyed_again(tmp_path, monkeypatch):

@@ -35,6 +35,7 @@ def decoders_used(caplog):
         ("libx264", "mp4", {}),
         ("libx264", "matroska", {"size": (270, 482)}),
         ("libx264", "mp4", {"matrix": "ITU709", "full_range": True}),
+        ("libx264", "mp4", {"params": "open-gop=1"}),
         ("libx265", "mp4", {}),
         ("libx265", "mp4", {"pixel_format": "yuv420p10le"}),
         ("libvpx-vp9", "webm", {}),

@@ -149,7 +149,9 @@ def _pictures(form: Format, clip: Clip, run: Run) -> Iterator[tuple[bytes, tuple
             units, key_time = syntax.parameter_sets + units, time
         elif time < key_time and syntax.is_skipped_after_seek(units):
             continue
-        yield with_start_codes(units), (time, packet.number)
+        # H.264 frames that lead a keyframe are still fed, to keep the reference lists whole, but give no frame.
+        lost = form.codec == "h264" and time < key_time and run.first > clip.timeline.seek_table.keys[0]
+        yield with_start_codes(units), None if lost else (time, packet.number)
 
 
 @functools.cache

@@ -16,11 +16,15 @@ import numpy as np
 
 from unspool.devices import Array
 from unspool.errors import SetupError
+from unspool.video.bitstream import NAL_CODECS
 from unspool.video.surfaces import Layout
 
 CODECS = {"h264": "H264", "hevc": "HEVC", "vp8": "VP8", "vp9": "VP9", "av1": "AV1"}
 IDLE_SESSIONS = 48
 IDLE_PIXELS = 32 * 1920 * 1080  # A session holds about twenty frames.
+# Each call to the decoder ends in a wait for the GIL, so one call takes several pictures where start codes part them.
+PICTURES_A_CALL = 8
+PIXELS_A_CALL = 8 * 1280 * 720
 
 
 class Unsuitable(Exception):
@@ -104,10 +108,15 @@ class Session:
         apart by their order instead. That holds only if each picture gave one frame, which the end of the run checks.
         """
         waiting: list[tuple[int, int]] = []
-        for data, identity in itertools.chain(pictures, [(b"", None)]):  # An empty packet flushes and resets.
-            if identity is not None:
-                heapq.heappush(waiting, identity)
-            for frame in self._feed(data):
+        form, pictures = self.format, iter(pictures)
+        fitting = min(PICTURES_A_CALL, PIXELS_A_CALL // (form.height * form.width))
+        count = max(1, fitting) if form.codec in NAL_CODECS else 1
+        groups = iter(lambda: list(itertools.islice(pictures, count)), [])
+        for group in itertools.chain(groups, [[]]):  # An empty packet flushes and resets.
+            for _, identity in group:
+                if identity is not None:
+                    heapq.heappush(waiting, identity)
+            for frame in self._feed(b"".join(data for data, _ in group)):
                 if not waiting:
                     raise Unsuitable("NVDEC gave more frames than the clip has")
                 if (self._decoder.GetHeight(), self._decoder.GetWidth()) != self.rgb.shape[:2]:

@@ -1,5 +1,6 @@
 """One open clip: its packets by number, and FFmpeg's decoder for them."""
 
+import contextlib
 import io
 import itertools
 import os
@@ -18,6 +19,8 @@ from unspool.video.bitstream import NAL_CODECS, NalSyntax
 # Playlists are left out: they would make FFmpeg open whatever files and URLs they name.
 CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,mxf,nut,ivf,obu,h264,hevc,m4v,mpegvideo,yuv4mpegpipe,gif,dv"
 KEPT_BYTES = 8 << 20  # of packets that were read for their timestamps and will be decoded next
+READ_BYTES = 256 << 10
+SMALL_FILE_BYTES = 2 << 20
 
 
 class Packet(NamedTuple):
@@ -36,7 +39,8 @@ class Reader:
     def __init__(self, source: Source, name: str) -> None:
         self.name = name
         self.path = Path(source) if isinstance(source, str | os.PathLike) and Path(source).is_file() else None
-        self.source: Source = self.path or source_bytes(source, name)
+        self.source: Source = _small_file(self.path) if self.path else source_bytes(source, name)
+        self.in_memory = not isinstance(self.source, Path)
         self.seek_table: SeekTable | None = None
         self._kept: dict[int, Packet] = {}
         self._kept_bytes = 0
@@ -55,7 +59,9 @@ class Reader:
         self._container.close()
 
     def open_file(self) -> BinaryIO:
-        return self.path.open("rb") if self.path else cast(BinaryIO, _MemoryFile(source_bytes(self.source, self.name)))
+        if isinstance(self.source, Path):
+            return self.source.open("rb")
+        return cast(BinaryIO, _MemoryFile(source_bytes(self.source, self.name)))
 
     def truncated(self) -> InputError:
         count = f" of the {self.stream.frames} frames that its header lists" if self.stream.frames else ""
@@ -109,9 +115,9 @@ class Reader:
         options = {"format_whitelist": CONTAINERS, "protocol_whitelist": "file", "skip_frame": "all"}
         # PyAV 19 stopped refusing tags that are not UTF-8, and dropped the option.
         tags: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
-        file = f"file:{self.path}" if self.path else self.open_file()
+        file = self.open_file() if self.in_memory else f"file:{self.path}"
         try:
-            self._container = av.open(file, "r", options=options, **tags)
+            self._container = av.open(file, "r", options=options, buffer_size=READ_BYTES, **tags)
         except PermissionError as error:
             raise InputError(f"{self.name} cannot be read: {error.strerror}. Check the path.") from error
         except av.FFmpegError as error:
@@ -168,6 +174,14 @@ class Reader:
             return False
         self._demuxed, self._next = itertools.chain([found], demuxed), key
         return True
+
+
+def _small_file(path: Path) -> Source:
+    """The contents of a small file, for one read in place of many. Any other stays a path."""
+    with contextlib.suppress(OSError):  # Opening it again reports the error.
+        if path.stat().st_size <= SMALL_FILE_BYTES:
+            return path.read_bytes()
+    return path
 
 
 class _MemoryFile(io.RawIOBase):

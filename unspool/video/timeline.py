@@ -12,13 +12,14 @@ import numpy as np
 from unspool.errors import InputError
 from unspool.video.appearance import Appearance
 from unspool.video.bitstream import is_hidden
-from unspool.video.reader import Reader, SeekTable
+from unspool.video.reader import KEPT_BYTES, Reader, SeekTable
 from unspool.video.truncation import is_fragmented_mp4
 
 REORDER_LIMIT = 16  # H.264 and HEVC decode at most this many frames before one that is shown ahead of them
 CONTAINERS_WITH_DISPLAY_TIMES = ("mov", "matroska", "mpegts", "flv", "nut")
 MPEG4_PLACEHOLDER_BYTES = 19  # A packet this small may stand for no frame.
-# PyAV lets go of the GIL twice for each entry of a table, so threads that read tables at once only slow each other.
+SHORT_CLIP_PACKETS = 100
+# PyAV lets go of the GIL for each table entry and packet, so threads that read them at once only slow each other.
 _table_lock = threading.Lock()
 
 
@@ -55,6 +56,8 @@ def _from_table(reader: Reader, appearance: Appearance) -> Timeline | None:
     with _table_lock:
         fields = map(operator.attrgetter("pos", "size", "timestamp", "flags"), reader.stream.index_entries)
         offsets, sizes, dts, flags = np.fromiter(itertools.chain.from_iterable(fields), np.int64).reshape(-1, 4).T
+        if reader.in_memory and sizes.size <= SHORT_CLIP_PACKETS and sizes.sum() <= KEPT_BYTES:
+            list(reader.packets(keep=True))
     with reader.open_file() as file:
         fragmented = is_fragmented_mp4(file)  # Its table may list only the fragments read so far.
         if (offsets + sizes > file.seek(0, io.SEEK_END)).any():
