@@ -40,7 +40,7 @@ def connection_options(*, defaults: bool) -> argparse.ArgumentParser:
     url = os.environ.get("UNSPOOL_URL") or "localhost:8001"
     add("--url", url, help="host:port for gRPC or http://host:port (default: $UNSPOOL_URL, or localhost:8001)")
     add("--timeout", 300, type=float, metavar="SECONDS", help="for each call, retries included (default: 300)")
-    add("--retries", 5, type=int, metavar="N", help="while the server is unreachable or overloaded (default: 5)")
+    add("--retries", None, type=int, metavar="N", help="if the server is down or busy (default: 30; 4 at first)")
     add("--no-shared-memory", True, dest="shared_memory", action="store_false", help="never use /dev/shm")
     add("--secret-file", None, type=Path, metavar="FILE", help="the server's secret (default: $UNSPOOL_SECRET)")
     add("--tls", False, action="store_true", help="use TLS for gRPC")

@@ -45,7 +45,8 @@ class Client:
         url: "host:8001" for gRPC, or "http://host:8000" for HTTP.
         timeout: Seconds that one call may take, with its retries. Then it raises TimeoutError.
         retries: How often to try again while the server is unreachable or overloaded, after pauses that grow from
-            0.1 to 2 seconds. Then it raises ConnectionError.
+            0.1 to 2 seconds. Then it raises ConnectionError. The default is 30, which outlasts a restart, or 4 if the
+            server has never answered.
         shared_memory: Pass large tensors through /dev/shm if the server can see it. The regions are kept for reuse
             until `close`.
         secret: The server's shared secret. The default is the variable UNSPOOL_SECRET.
@@ -58,13 +59,13 @@ class Client:
         url: str = "localhost:8001",
         *,
         timeout: float = 300,
-        retries: int = 5,
+        retries: int | None = None,
         shared_memory: bool = True,
         secret: str | None = None,
         tls: bool = False,
         ca_file: str | os.PathLike[str] | None = None,
     ) -> None:
-        if not timeout > 0 or retries < 0:
+        if not timeout > 0 or (retries or 0) < 0:
             raise InputError(f"timeout is {timeout} and retries is {retries}; give over 0 and at least 0.")
         secret = (secret or os.environ.get("UNSPOOL_SECRET", "")).strip()
         if not (secret.isascii() and secret.isprintable()):

@@ -11,7 +11,7 @@ from typing import TypeAlias, TypeVar
 
 import numpy as np
 
-from unspool_client.errors import InputError, LostRegionError, ServerError, TooLargeError
+from unspool_client.errors import BusyError, InputError, LostRegionError, ServerError, TooLargeError
 from unspool_client.files import File, fill_rows, rows_shape
 from unspool_client.regions import FOLDER, Region
 from unspool_client.transport import Arrays, Call, GrpcTransport, HttpTransport
@@ -20,16 +20,21 @@ from unspool_client.transport import Arrays, Call, GrpcTransport, HttpTransport
 MAX_MESSAGE_BYTES = 2**31 - 2**24
 # A region is worth making only for more than this.
 SMALL_BYTES = 2**20
+# Enough to outlast a restart. A server that has never answered is more likely a wrong address, which should show soon.
+RETRIES, FIRST_RETRIES = 30, 4
 
 Result = TypeVar("Result")
 Workspace: TypeAlias = dict[str, Region]  # the "input" and "output" regions of one request in flight
 
 
 class Connection:
-    def __init__(self, url: str, transport: GrpcTransport | HttpTransport, retries: int, shared_memory: bool) -> None:
+    def __init__(
+        self, url: str, transport: GrpcTransport | HttpTransport, retries: int | None, shared_memory: bool
+    ) -> None:
         self.url = url
         self.transport = transport
         self.retries = retries
+        self.reached = False
         self.shared_memory = shared_memory and FOLDER.is_dir()
         self.idle: list[Workspace] = []
         self.retired: list[str] = []  # regions that the server may still have mapped
@@ -38,12 +43,18 @@ class Connection:
         """Call `attempt` with the seconds left. Every model is a pure function, so a repeat is always safe."""
         for failures in itertools.count():
             try:
-                return attempt(remaining(deadline))
+                result = attempt(remaining(deadline))
+                self.reached = True
+                return result
+            except (InputError, ServerError):
+                self.reached = True
+                raise
             except TimeoutError:
                 raise TimeoutError(f"{self.url} did not answer in time. Raise `timeout`, or send less.") from None
             except ConnectionError as error:
                 pause = min(0.1 * 2 ** min(failures, 5), 2) * random.uniform(0.75, 1.25)
-                if failures >= self.retries or time.monotonic() + pause > deadline:
+                usual = RETRIES if self.reached or isinstance(error, BusyError) else FIRST_RETRIES
+                if failures >= (usual if self.retries is None else self.retries) or time.monotonic() + pause > deadline:
                     raise ConnectionError(
                         f"{self.url} is unreachable or overloaded ({error}). "
                         "Check that `unspool serve` runs there and that TLS is set alike on both sides, or try later."
@@ -65,7 +76,7 @@ class Connection:
         def attempt(_: float) -> Arrays:
             try:
                 return self.send(model, files, inputs, outputs, deadline, large, workspace)
-            except (InputError, ServerError):
+            except (InputError, ServerError, BusyError):
                 raise
             except BaseException as error:
                 # The server may yet read or write the regions of a request that got no answer, so none is reused.

@@ -24,3 +24,7 @@ class TooLargeError(InputError):
 
 class LostRegionError(ConnectionError):
     """The server does not know a shared-memory region, so it has restarted since the region was registered."""
+
+
+class BusyError(ConnectionError):
+    """The model's queue is full, so the request was not started."""

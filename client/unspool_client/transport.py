@@ -15,7 +15,7 @@ import tritonclient.http
 import urllib3
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype, triton_to_np_dtype
 
-from unspool_client.errors import InputError, LostRegionError, ServerError, TooLargeError
+from unspool_client.errors import BusyError, InputError, LostRegionError, ServerError, TooLargeError
 from unspool_client.regions import Region
 
 SECRET_HEADER = "unspool-secret"
@@ -81,8 +81,13 @@ def translate(status: str, message: str) -> Exception:
         return ServerError(f"{message}. Add it to the server's --models.")
     if status == "DEADLINE_EXCEEDED":
         return TimeoutError(message)
-    # The last three come from a server that is stopping or restarting a model.
-    if status in ("UNAVAILABLE", "CANCELLED") or re.search("unknown model|Server is stopping|Stub process", message):
+    if "Too many requests are waiting" in message:
+        return BusyError(message)
+    # Not retried, because this request may be what killed it.
+    if "Stub process" in message:
+        return ServerError(f"{message} A model's process died, and the server is restarting. See its log.")
+    # The last two come from a server that is stopping.
+    if status in ("UNAVAILABLE", "CANCELLED") or re.search("unknown model|Server is stopping", message):
         return ConnectionError(message)
     # The native DALI backend does not mark a damaged file as the caller's fault.
     if status == "INVALID_ARGUMENT" or "Failed to decode sample" in message:

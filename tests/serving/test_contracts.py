@@ -71,8 +71,16 @@ def test_public_models_take_files_alike(target):
 
 
 def test_every_queue_that_a_client_can_fill_is_bounded(target):
-    for config in configs(target, "python") + configs(target, "dali"):
-        assert config.dynamic_batching.default_queue_policy.max_queue_size > 0
+    first, *later = [step.model_name for step in read_config("reconstruct", target).ensemble_scheduling.step]
+    for name in {*PUBLIC_MODELS, first} - {"reconstruct"}:
+        assert int(read_config(name, target).parameters["max_queue"].string_value) > 0
+    assert read_config(first, target).parameters["later_steps"].string_value.split() == later
+
+
+def test_no_model_has_a_queue_policy_which_would_stall_triton_s_batcher(target):
+    for config in configs(target):
+        assert not config.dynamic_batching.HasField("default_queue_policy")
+        assert not config.dynamic_batching.priority_levels
 
 
 def test_dali_models(target):

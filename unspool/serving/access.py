@@ -1,5 +1,6 @@
 """Who may reach the server: addresses, TLS and the shared secret, all through Triton's own options."""
 
+import contextlib
 import ipaddress
 import os
 import re
@@ -80,15 +81,12 @@ def bracketed(host: str) -> str:
 
 
 def resolve_host(host: str) -> str:
-    try:
+    with contextlib.suppress(ValueError):
         return str(ipaddress.ip_address(host.strip("[]")))
-    except ValueError:
-        pass
-    try:
-        # An empty name would resolve to every interface.
-        return socket.gethostbyname(host or "?")
-    except (OSError, UnicodeError) as error:
-        raise InputError(f"--host is {host!r}, which has no address. Give an address of this machine.") from error
+    if host:  # An empty name would resolve to every interface.
+        with contextlib.suppress(OSError, UnicodeError):
+            return socket.gethostbyname(host)
+    raise InputError(f"--host is {host!r}, which has no address. Give an address of this machine.")
 
 
 def read_secret(path: Path | None) -> str | None:

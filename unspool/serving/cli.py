@@ -39,7 +39,9 @@ def add_commands(subparsers: Any) -> None:
     )
     add = serve.add_argument_group("Triton").add_argument
     add("--extra-models", type=Path, action="append", default=[], metavar="DIR", help="serve this repository too")
-    add("--gpu-pool", type=byte_size, default="2GiB", metavar="SIZE", help="for tensors between steps (default: 2GiB)")
+    add(
+        "--gpu-pool", type=byte_size, default="1.9GB", metavar="SIZE", help="for tensors between steps (default: 1.9GB)"
+    )
     add("--pinned-pool", type=byte_size, default="256MiB", metavar="SIZE", help="for host transfers (default: 256MiB)")
     add("--drain-seconds", type=whole_number(0), default=2, metavar="N", help="to finish requests in (default: 2)")
     add("--tritonserver", type=Path, metavar="PATH", help="run this Triton (26.04 or later) with its native backends")

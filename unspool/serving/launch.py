@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import http.client
 import os
 import secrets
 import signal
@@ -18,6 +17,7 @@ from unspool.devices import Device, gpu_count
 from unspool.errors import SetupError
 from unspool.serving import wheel
 from unspool.serving.access import Access
+from unspool.serving.backlog import METRICS_VARIABLE, local_get
 
 READY_MESSAGE = "Unspool is ready"
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -55,31 +55,45 @@ def serve(options: ServeOptions) -> None:
         with child(build, {}, patience=1, stdout=subprocess.DEVNULL) as builder:
             if builder.wait():
                 raise SetupError("The models could not be built, for the reason above.")
-        run_triton(options, Path(folder), repository)
+        command, environment = triton_command(options, Path(folder), repository)
+        while True:
+            run_triton(options, command, environment)
 
 
-def run_triton(options: ServeOptions, scratch: Path, repository: Path) -> None:
+def triton_command(options: ServeOptions, scratch: Path, repository: Path) -> tuple[list[str], dict[str, str]]:
     command, environment = ([str(options.tritonserver)], {}) if options.tritonserver else wheel.prepare(scratch)
+    environment[METRICS_VARIABLE] = options.access.address("metrics")
     if options.device == "cpu":
         environment["CUDA_VISIBLE_DEVICES"] = ""
-    segment_prefix = f"unspool_server_{os.getpid()}_{secrets.token_hex(4)}_"
-    command += [f"--backend-config=python,shm-region-prefix-name={segment_prefix}", f"--model-repository={repository}"]
+    command.append(f"--model-repository={repository}")
     for number, folder in enumerate(options.extra_repositories):
         link = scratch / f"extra-{number}"  # Triton cannot load from every path that a user may have.
         link.symlink_to(folder)
         command.append(f"--model-repository={link}")
-    command += triton_flags(options)
+    return command + triton_flags(options), environment
+
+
+def run_triton(options: ServeOptions, command: list[str], environment: dict[str, str]) -> None:
+    """Returns if a model's process dies, because Triton would stay ready and fail that model's every request."""
+    segment_prefix = f"unspool_server_{os.getpid()}_{secrets.token_hex(4)}_"
+    command = [*command, f"--backend-config=python,shm-region-prefix-name={segment_prefix}"]
     access = options.access
     try:
         with child(command, environment, patience=options.drain_seconds + 1) as triton:
-            while triton.poll() is None and not is_ready(access.address("http")):
+            while triton.poll() is None and local_get(access.address("http"), "/v2/health/ready") is None:
                 time.sleep(0.1)
             if triton.poll() is not None:
                 raise SetupError("Triton could not start, for the reason above. --verbose shows its whole log.")
+            models = living_children(triton.pid)
             ports = ", ".join(f"{protocol} {port}" for protocol, port in access.ports.items())
             print(f"{READY_MESSAGE} on the {options.device.upper()}, at {access.host}: {ports}", flush=True)
-            if status := triton.wait():
-                raise SetupError(f"Triton stopped with status {status}. See its log above; -9 often means no memory.")
+            while triton.poll() is None and all(map(is_alive, models)):
+                time.sleep(0.2)
+            with contextlib.suppress(subprocess.TimeoutExpired):  # Time for Triton to tell that model's callers.
+                if status := triton.wait(2):
+                    raise SetupError(f"Triton stopped with status {status}. See its log; -9 often means no memory.")
+                raise Stopped
+            print("A model's process died, perhaps for want of memory. Restarting Triton.", file=sys.stderr, flush=True)
     finally:
         for segment in Path("/dev/shm").glob(f"{segment_prefix}*"):
             segment.unlink(missing_ok=True)
@@ -141,10 +155,19 @@ def child(
         process.wait()
 
 
-def is_ready(address: str) -> bool:
-    with contextlib.closing(http.client.HTTPConnection(address, timeout=2)) as connection:
-        try:
-            connection.request("GET", "/v2/health/ready")
-            return connection.getresponse().status == 200
-        except (OSError, http.client.HTTPException):
-            return False
+def process_state(pid: int | str) -> tuple[str, int]:
+    """A process's state letter and its parent."""
+    try:
+        state, parent, *_ = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    except (OSError, ValueError):
+        return "X", 0
+    return state.decode(), int(parent)
+
+
+def is_alive(pid: int) -> bool:
+    return process_state(pid)[0] not in "ZX"
+
+
+def living_children(parent: int) -> list[int]:
+    pids = [int(folder.name) for folder in Path("/proc").glob("[0-9]*")]
+    return [pid for pid in pids if process_state(pid)[1] == parent and is_alive(pid)]

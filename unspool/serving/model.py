@@ -2,7 +2,10 @@
 
 import contextlib
 import ctypes
+import gc
 import json
+import math
+import os
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -13,6 +16,7 @@ import triton_python_backend_utils as triton
 
 from unspool.devices import Array, Device, array_module, to_host
 from unspool.errors import InputError, SetupError
+from unspool.serving.backlog import Backlog
 
 Request: TypeAlias = Any  # triton.InferenceRequest
 Response: TypeAlias = Any  # triton.InferenceResponse
@@ -21,6 +25,7 @@ Outputs: TypeAlias = dict[str, Array]
 
 # CuPy keeps freed blocks for reuse. Past this much, they go back to the driver for the other models to use.
 MAX_IDLE_GPU_BYTES = 2 * 2**30
+MAX_UNCOLLECTED_SAMPLES = 2**24
 CONSUMED_CAPSULE = b"used_dltensor"
 
 
@@ -39,7 +44,13 @@ class Model:
         self.arrays = array_module(self.device)
         if self.device == "gpu":
             self.arrays.cuda.Device(self.device_id).use()
+        self.backlog = None
+        if limit := self.parameter("max_queue"):
+            self.backlog = Backlog(int(limit), self.config["name"], (self.parameter("later_steps") or "").split())
         self.load()
+        self.uncollected = 0
+        gc.collect()
+        gc.freeze()  # Later collections need not walk the libraries.
 
     def load(self) -> None:
         pass
@@ -53,18 +64,45 @@ class Model:
 
     def execute(self, requests: list[Request]) -> list[Response] | None:
         if self.device == "gpu":
-            pool = self.arrays.get_default_memory_pool()
-            if pool.free_bytes() > MAX_IDLE_GPU_BYTES:
-                pool.free_all_blocks()
+            self.prepare_gpu()
+        try:
+            return self.deliver(requests)
+        finally:
+            # Parsers leave reference cycles that keep whole inputs alive, and Python cannot see how large those are.
+            inputs = [tensor for request in requests for tensor in request.inputs() if tensor.is_cpu()]
+            self.uncollected += sum(math.prod(tensor.shape()) for tensor in inputs)
+            if self.uncollected > MAX_UNCOLLECTED_SAMPLES:
+                self.uncollected = 0
+                gc.collect()
+
+    def deliver(self, requests: list[Request]) -> list[Response] | None:
         if len(requests) == 1:
-            return [response for _, response in self.answer_all(requests)]
+            return [response for _, response in self.admit(requests)]
         # Returned together, GPU outputs are copied together: if one caller's shared memory is too small, Triton copies
         # none, and sends the others whatever their buffers held before.
-        for request, response in self.answer_all(requests):
+        for request, response in self.admit(requests):
             with contextlib.suppress(triton.TritonModelException):  # Triton has told that caller why.
                 request.get_response_sender().send(response, flags=triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
             del response  # before the next one is made
         return None
+
+    def admit(self, requests: list[Request]) -> Answers:
+        excess = self.backlog.excess(len(requests)) if self.backlog else 0
+        for request in requests[:excess]:
+            yield request, error_response(BusyError("Too many requests are waiting. Try later, or raise --max-queue."))
+        if admitted := requests[excess:]:
+            yield from self.answer_all(admitted)
+
+    def prepare_gpu(self) -> None:
+        try:
+            self.synchronize()
+        except RuntimeError as error:
+            # A fault in a kernel ruins the process's CUDA context for good. `unspool serve` starts a new one.
+            triton.Logger.log_error(f"The GPU can no longer be used: {error}")
+            os._exit(1)
+        pool = self.arrays.get_default_memory_pool()
+        if pool.free_bytes() > MAX_IDLE_GPU_BYTES:
+            pool.free_all_blocks()
 
     def parameter(self, key: str) -> str | None:
         return self.config.get("parameters", {}).get(key, {}).get("string_value")

@@ -2,18 +2,21 @@
 
 from typing import Any
 
-from nvidia.dali import backend, fn, pipeline_def, types
+import nvidia.dali
 
 from unspool.devices import Device, gpu_count
 
 
 def serialize_normalize(device: Device) -> bytes:
     """One image file to FP32 H,W,C in 0..1."""
+    dali: Any = nvidia.dali  # Its type stubs lack much of what it has.
+    fn, types = dali.fn, dali.types
     # In older versions of DALI, such as the container's, only the experimental decoder gives 16-bit samples.
-    decoders = fn.decoders if backend.GetSchema("decoders__Image").HasArgument("dtype") else fn.experimental.decoders
+    has_dtype = dali.backend.GetSchema("decoders__Image").HasArgument("dtype")
+    decoders = fn.decoders if has_dtype else fn.experimental.decoders
 
     # These are the executor settings that Triton's DALI backend imposes, whatever was serialized.
-    @pipeline_def(
+    @dali.pipeline_def(
         batch_size=1,
         num_threads=4,
         device_id=0 if device == "gpu" and gpu_count() else None,  # Each GPU instance replaces it with its own.

@@ -102,10 +102,9 @@ def tune(config: Any, options: BuildOptions) -> None:
         config.parameters["FORCE_CPU_ONLY_INPUT_TENSORS"].string_value = "no"  # Its stand-in is a Python model.
     if config.max_batch_size > 1:
         config.max_batch_size = min(max(limit("batch"), 1), 2**31 - 1)
-    if options.max_queue and config.HasField("dynamic_batching"):
-        config.dynamic_batching.default_queue_policy.max_queue_size = options.max_queue
-    if options.max_result and "max_result_bytes" in config.parameters:
-        config.parameters["max_result_bytes"].string_value = str(options.max_result)
+    for key, value in (("max_queue", options.max_queue), ("max_result_bytes", options.max_result)):
+        if value and key in config.parameters:
+            config.parameters[key].string_value = str(value)
 
 
 def normalize_pipeline(device: Device) -> Path:

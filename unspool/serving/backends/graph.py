@@ -1,6 +1,6 @@
 """What the TensorRT and ONNX Runtime backends share: one graph, whose tensors must agree with the config."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -10,7 +10,7 @@ import triton_python_backend_utils as triton
 from unspool.errors import SetupError
 from unspool.serving.model import Model
 
-Tensors: TypeAlias = dict[str, tuple[Any, Sequence[int]]]  # name: (dtype, shape with -1 for a dynamic axis)
+Tensors: TypeAlias = Mapping[str, tuple[Any, Sequence[int]]]  # name: (dtype, shape with -1 for a dynamic axis)
 
 
 def model_file(model: Model, default: str) -> Path:

@@ -8,6 +8,7 @@ import numpy as np
 import triton_python_backend_utils as triton
 
 from unspool.codec import Codec, read_header
+from unspool.codec.checkpoint import check_size
 from unspool.devices import Array, to_host
 from unspool.errors import SetupError
 from unspool.images import read_image
@@ -15,7 +16,7 @@ from unspool.serving import requests
 from unspool.serving.model import Answers, BusyError, Model, Outputs, Request, error_response
 from unspool.sources import Region, check_region
 
-IMAGE_OUTPUTS = {"image_u8": np.dtype(np.uint8), "image_u16": np.dtype(np.uint16)}
+IMAGE_OUTPUTS: dict[str, np.dtype] = {"image_u8": np.dtype(np.uint8), "image_u16": np.dtype(np.uint16)}
 # Requests that Triton merged are decoded together until their results come to this.
 MAX_MERGED_BYTES = 2**30
 
@@ -93,6 +94,7 @@ class Decompress(Model):
             header = read_header(data, name)
             regions.append(check_region(region, header.height, header.width, name))
             shapes.append((*regions[-1][2:], header.bands))
+            check_size(*shapes[-1], name)
         wanted = request.requested_output_names()
         size = requests.padded_size(shapes) * sum(t.itemsize for name, t in IMAGE_OUTPUTS.items() if name in wanted)
         requests.check_result_size(self, request, size)

@@ -11,6 +11,7 @@ from unspool.serving import requests
 from unspool.serving.model import Model, Outputs, Request
 from unspool.sources import check_region
 from unspool.tiff import describe_tiff, read_tiffs
+from unspool.tiff.engine import check_size
 
 OUTPUTS = {"image": "float32", "image_f16": "float16"}
 
@@ -30,7 +31,7 @@ class TiffToTensor(Model):
         sample_bytes = sum(np.dtype(dtype).itemsize for dtype in wanted.values())
         requests.check_result_size(self, request, len(files) * math.prod(shapes[0]) * sample_bytes)
 
-        def read(dtype: str) -> Any:
+        def read(dtype: Any) -> Any:
             parts = []
             for shared, run in itertools.groupby(zip(options, files, names, strict=True), lambda each: each[0]):
                 _, sources, labels = map(list, zip(*run, strict=True))
@@ -50,6 +51,8 @@ def file_options(request: Request, count: int) -> list[dict[str, Any]]:
 
 
 def result_shape(data: np.ndarray, name: str, options: dict[str, Any]) -> tuple[int, int, int]:
-    height, width, bands = describe_tiff(data, name=name, page=options["page"]).shape
+    layout = describe_tiff(data, name=name, page=options["page"])
+    height, width, bands = layout.shape
     _, _, rows, columns = check_region(options["region"], height, width, name)
+    check_size(layout, rows, columns)  # before the result's size, which a client answers by asking in parts
     return bands, rows, columns

@@ -1,0 +1,162 @@
+"""Throughput against latency of every public model, measured by Triton's perf_analyzer with real files.
+
+    python -m benchmarks.perf [--install] [--models decompress compress] [--concurrency 1 4 16] [--seconds 0.4]
+
+It starts its own server on loopback, and writes perf.json and perf.png. Images are 768x512, and the clip is one second
+of 720p H.264, of which four frames are asked for.
+"""
+
+import argparse
+import base64
+import csv
+import functools
+import itertools
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tritonclient.grpc
+from tritonclient.grpc.model_config_pb2 import ModelConfig
+
+from benchmarks import serving_analyzer
+from benchmarks.measure import RESULTS, save, seconds
+from benchmarks.serving_inputs import deep_tiff, photograph
+from benchmarks.video import make_clip
+from tests.serving.files import infer, rows
+from unspool import Codec, SetupError
+from unspool.devices import resolve_device
+from unspool.serving.background import RunningServer, running_server
+from unspool.serving.repository import PUBLIC_MODELS, read_config
+
+TRANSPORTS = ("grpc", "http", "shared memory")
+
+
+@functools.cache
+def model_inputs() -> dict[str, dict[str, np.ndarray]]:
+    image = photograph(512, 768)
+    return dict.fromkeys(PUBLIC_MODELS, rows(deep_tiff(image))) | {
+        "decompress": rows(Codec(device="cpu").encode(image)),
+        "video_frames": rows(make_clip(0, 720, 2)) | {"indices": np.int64([[3, 11, 18, 26]])},
+    }
+
+
+def data_options(inputs: dict[str, np.ndarray], folder: Path) -> list[str]:
+    """JSON, because with a folder of files perf_analyzer demands the optional inputs too."""
+    step = {
+        name: {"content": {"b64": base64.b64encode(array).decode()}, "shape": array.shape[1:]}
+        for name, array in inputs.items()
+    }
+    (folder / "inputs.json").write_text(json.dumps({"data": [step]}))
+    return [f"--input-data={folder}/inputs.json"]
+
+
+def write_front(model: str, inputs: Iterable[str], repository: Path) -> None:
+    """perf_analyzer refuses shared memory to a model with optional inputs, so it calls an ensemble that has none."""
+    inner = read_config(model, "cpu")
+    front = ModelConfig(name=f"{model}_front", platform="ensemble", max_batch_size=1, output=inner.output)
+    for tensor in inner.input:
+        if tensor.name in inputs:
+            front.input.add(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims)
+    input_map, output_map = ({tensor.name: tensor.name for tensor in side} for side in (front.input, front.output))
+    front.ensemble_scheduling.step.add(model_name=model, model_version=-1, input_map=input_map, output_map=output_map)
+    (repository / front.name / "1").mkdir(parents=True)
+    (repository / front.name / "config.pbtxt").write_text(str(front))
+
+
+def target_options(server: RunningServer, model: str, transport: str, output_bytes: int) -> list[str]:
+    if transport == "http":
+        return ["-m", model, "-i", "http", "-u", server.http.removeprefix("http://")]
+    if transport == "grpc":
+        return ["-m", model, "-i", "grpc", "-u", server.grpc]
+    shared = ["--shared-memory=system", f"--output-shared-memory-size={2 * output_bytes}"]
+    return ["-m", f"{model}_front", "-i", "grpc", "-u", server.grpc, *shared]
+
+
+def analyze(command: list[str], environment: dict[str, str], folder: Path) -> dict[str, Any]:
+    report = folder / "report.csv"
+    report.unlink(missing_ok=True)
+    try:
+        run = subprocess.run([*command, "-f", report], env=environment, capture_output=True, text=True, timeout=60)
+    except subprocess.TimeoutExpired:
+        return {"error": "perf_analyzer did not finish in 60 seconds"}
+    if run.returncode or not report.exists():
+        return {"error": (run.stdout + run.stderr)[-400:]}
+    (row,) = csv.DictReader(report.read_text().splitlines())
+    latencies = {f"{rank}_ms": int(row[f"{rank} latency"]) / 1000 for rank in ("p50", "p90", "p99")}
+    return {"per_second": float(row["Inferences/Second"])} | latencies
+
+
+def sweep(server: RunningServer, args: argparse.Namespace, program: str, environment: dict[str, str]) -> list[dict]:
+    points, inputs = [], model_inputs()
+    with tempfile.TemporaryDirectory() as scratch, tritonclient.grpc.InferenceServerClient(server.grpc) as triton:
+        for model in args.models:
+            call = functools.partial(infer, triton, model, inputs[model])
+            output_bytes = max(array.nbytes for array in call().values())
+            latency = min(seconds(call, runs=2, warmup=0))
+            common = [program, *data_options(inputs[model], Path(scratch)), "--stability-percentage=999"]
+            for transport, concurrency in itertools.product(TRANSPORTS, args.concurrency):
+                window = round(1000 * max(args.seconds / 3, 1.5 * latency * concurrency))  # It takes three.
+                load = [f"--concurrency-range={concurrency}", f"--measurement-interval={window}"]
+                command = common + target_options(server, model, transport, output_bytes) + load
+                point = {"model": model, "transport": transport, "concurrency": concurrency}
+                points.append(point | analyze(command, environment, Path(scratch)))
+                print(points[-1], flush=True)
+    return points
+
+
+def draw(points: list[dict], title: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    models = list(dict.fromkeys(point["model"] for point in points))
+    figure = Figure(figsize=(4 * min(3, len(models)), 3.4 * -(-len(models) // 3)), layout="constrained")
+    for place, model in enumerate(models, 1):
+        axes = figure.add_subplot(-(-len(models) // 3), min(3, len(models)), place)
+        for transport in TRANSPORTS:
+            line = [p for p in points if (p["model"], p["transport"]) == (model, transport) and "error" not in p]
+            axes.plot([p["per_second"] for p in line], [p["p50_ms"] for p in line], "o-", label=transport)
+            for point in line:
+                spot = point["per_second"], point["p50_ms"]
+                axes.annotate(point["concurrency"], spot, (4, -4), textcoords="offset points", fontsize=7)
+        axes.set(title=model, xlabel="requests a second", ylabel="median latency, ms", xlim=(0, None), ylim=(0, None))
+    figure.axes[0].legend()
+    figure.suptitle(f"{title}; points are labelled with their concurrency")
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--device", choices=("auto", "cpu", "gpu"), default="auto")
+    parser.add_argument("--install", action="store_true", help="fetch perf_analyzer into the cache if it is missing")
+    parser.add_argument("--models", nargs="+", choices=PUBLIC_MODELS, default=PUBLIC_MODELS)
+    parser.add_argument("--concurrency", type=int, nargs="+", help="default: 1 4 16, or 1 2 on a CPU")
+    parser.add_argument("--seconds", type=float, default=0.4, help="about how long to measure each point")
+    args = parser.parse_args()
+    if args.install and serving_analyzer.find() is None:
+        serving_analyzer.install()
+    if (analyzer := serving_analyzer.find()) is None:
+        raise SetupError("No perf_analyzer runs here. Put one on PATH, or pass --install.")
+    device = resolve_device(args.device)
+    args.concurrency = args.concurrency or ([1, 4, 16] if device == "gpu" else [1, 2])
+    with tempfile.TemporaryDirectory() as fronts:
+        for model in args.models:
+            write_front(model, model_inputs()[model], Path(fronts))
+        models = [f"--models={','.join(args.models)}", f"--extra-models={fronts}"]
+        with running_server(f"--device={device}", *models) as server:
+            points = sweep(server, args, *analyzer)
+    save("perf", {"device": device, "points": points})
+    draw(points, f"perf_analyzer on the {device.upper()}", RESULTS / "perf.png")
+    print(f"Wrote perf.json and perf.png in {RESULTS}")
+    if any("error" in point for point in points):
+        sys.exit("Some points failed; see above.")
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except SetupError as error:
+        sys.exit(str(error))
