@@ -1,6 +1,8 @@
 """Random frames from batches of H.264 clips: speed beside the peers, long clips, and memory over many batches.
 
-python -m benchmarks.video [speed] [long] [soak]
+python -m benchmarks.video [inputs] [speed] [long] [soak]
+
+Clips are made once and kept in the temporary folder. `inputs` only makes them.
 """
 
 import argparse
@@ -24,13 +26,15 @@ import numpy as np
 import psutil
 import skimage.data
 
-from benchmarks.measure import save, seconds, spread
+from benchmarks.measure import gpu_memory, save, seconds, spread
 from unspool import read_frames
 from unspool.devices import array_module, resolve_device, to_host
+from unspool.outputs import atomic_output
 
 FPS = 30
 WANTED = 4
 PEER_THREADS = 16
+INPUTS = Path(tempfile.gettempdir(), "unspool-video-benchmark")
 RANDOM = np.random.default_rng(0)
 Results = dict[str, dict[str, Any]]
 
@@ -53,15 +57,27 @@ def make_clip(seed: int, height: int, b_frames: int) -> bytes:
     return file.getvalue()
 
 
-@functools.cache
+def kept(name: str, write: Callable[[Path], object]) -> Path:
+    path = INPUTS / name
+    if not path.exists():
+        INPUTS.mkdir(exist_ok=True)
+        with atomic_output(path) as temporary:
+            write(temporary)
+    return path
+
+
 def make_clips(count: int, height: int, b_frames: int) -> list[bytes]:
+    def clip(seed: int) -> bytes:
+        name = f"{height}p-{b_frames}b-{seed}.mp4"
+        return kept(name, lambda path: path.write_bytes(make_clip(seed, height, b_frames))).read_bytes()
+
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        return list(pool.map(lambda seed: make_clip(seed, height, b_frames), range(count)))
+        return list(pool.map(clip, range(count)))
 
 
-def join_clips(clips: list[bytes], length: int, path: Path) -> Path:
+def join_clips(clips: list[bytes], length: int, container: str, path: Path) -> None:
     """Repeat the clips for `length` seconds, without encoding again."""
-    with av.open(str(path), "w") as output, av.open(io.BytesIO(clips[0])) as first:
+    with av.open(str(path), "w", container) as output, av.open(io.BytesIO(clips[0])) as first:
         stream = output.add_stream_from_template(first.streams.video[0])
         for second in range(length):
             with av.open(io.BytesIO(clips[second % len(clips)]), options={"skip_frame": "all"}) as source:
@@ -70,7 +86,11 @@ def join_clips(clips: list[bytes], length: int, path: Path) -> Path:
                         shift = second * packet.time_base.denominator // packet.time_base.numerator
                         packet.pts, packet.dts, packet.stream = packet.pts + shift, packet.dts + shift, stream
                         output.mux(packet)
-    return path
+
+
+def long_clip(args: argparse.Namespace, container: str) -> Path:
+    join = functools.partial(join_clips, make_clips(args.clips, args.height, 3), args.long_seconds, container)
+    return kept(f"{args.height}p-{args.clips}-{args.long_seconds}s.{container}", join)
 
 
 def choose(clips: int, frames: int = FPS, wanted: int = WANTED) -> list[list[int]]:
@@ -126,7 +146,7 @@ def nvdec_percent(device: str) -> float:
 
 def megabytes(device: str) -> tuple[float, float]:
     """In use on the host and on the GPU."""
-    gpu = _nvml()[0].nvmlDeviceGetMemoryInfo(_nvml()[1]).used if device == "gpu" else 0
+    gpu = gpu_memory() if device == "gpu" else 0
     return round(psutil.Process().memory_info().rss / 1e6, 1), round(gpu / 1e6, 1)
 
 
@@ -205,6 +225,8 @@ def speed(results: Results, args: argparse.Namespace) -> None:
     for kind, b_frames in (("B-frames", 3), ("no B-frames", 0)):
         clips = make_clips(args.clips, args.height, b_frames)
         for name, make in readers.items():
+            if not b_frames and name != ours and "16 threads" not in name:
+                continue
             duration = args.seconds if name == ours else args.seconds / 4
             record(results, f"{kind}: {name}", throughput, make, clips, args.device, duration)
         record(results, f"{kind}: check", agreement, clips, args.device)
@@ -227,21 +249,20 @@ def long(results: Results, args: argparse.Namespace) -> None:
             source.touch()  # A file that has changed is surveyed again.
         read_frames([source], choose(1, args.long_seconds * FPS), device=args.device)
 
-    with tempfile.TemporaryDirectory() as folder:
-        mp4, mkv = (join_clips(clips, args.long_seconds, Path(folder, f"long.{kind}")) for kind in ("mp4", "mkv"))
-        data = mp4.read_bytes()
-        record(results, "long clip", lambda: {"seconds": args.long_seconds, "mb": round(len(data) / 1e6)})
-        cases = {
-            "4 short clips, 4 frames each": lambda: read_frames(clips[:4], choose(4), device=args.device),
-            "4 short clips, 1 frame each": lambda: read_frames(clips[:4], choose(4, wanted=1), device=args.device),
-            "long MP4, bytes": lambda: read(data),
-            "long MP4, new path": lambda: read(mp4, unseen=True),
-            "long MP4, known path": lambda: read(mp4),
-            "long Matroska, new path": lambda: read(mkv, unseen=True),
-            "long Matroska, known path": lambda: read(mkv),
-        }
-        for name, case in cases.items():
-            record(results, name, cost, case, args.device, 9)
+    mp4, mkv = long_clip(args, "mp4"), long_clip(args, "matroska")
+    data = mp4.read_bytes()
+    record(results, "long clip", lambda: {"seconds": args.long_seconds, "mb": round(len(data) / 1e6)})
+    cases = {
+        "4 short clips, 4 frames each": lambda: read_frames(clips[:4], choose(4), device=args.device),
+        "4 short clips, 1 frame each": lambda: read_frames(clips[:4], choose(4, wanted=1), device=args.device),
+        "long MP4, bytes": lambda: read(data),
+        "long MP4, new path": lambda: read(mp4, unseen=True),
+        "long MP4, known path": lambda: read(mp4),
+        "long Matroska, new path": lambda: read(mkv, unseen=True),
+        "long Matroska, known path": lambda: read(mkv),
+    }
+    for name, case in cases.items():
+        record(results, name, cost, case, args.device, 7)
 
 
 def soak(results: Results, args: argparse.Namespace) -> None:
@@ -262,18 +283,24 @@ def soak(results: Results, args: argparse.Namespace) -> None:
 def main() -> None:
     parts = {"speed": speed, "long": long, "soak": soak}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all by default")
+    parser.add_argument("parts", nargs="*", help=f"any of inputs, {', '.join(parts)}; all by default")
     parser.add_argument("--device", default="auto", type=resolve_device)
     parser.add_argument("--clips", type=int, default=24)
     parser.add_argument("--height", type=int, default=720)
-    parser.add_argument("--seconds", type=float, default=2.5, help="how long to time read_frames; peers get a quarter")
+    parser.add_argument("--seconds", type=float, default=2, help="how long to time read_frames; peers get a quarter")
     parser.add_argument("--long-seconds", type=int, default=600)
     parser.add_argument("--batches", type=int, default=1000)
-    parser.add_argument("--soak-clips", type=int, default=4, help="the most clips in one of the soak's batches")
+    parser.add_argument("--soak-clips", type=int, default=3, help="the most clips in one of the soak's batches")
     args = parser.parse_args()
-    if unknown := set(args.parts) - set(parts):
+    if unknown := set(args.parts) - {"inputs", *parts}:
         parser.error(f"there is no part called {unknown.pop()}")
 
+    if "inputs" in args.parts:
+        args.parts.remove("inputs")
+        make_clips(args.clips, args.height, 0)
+        print(*(long_clip(args, container) for container in ("mp4", "matroska")))
+        if not args.parts:
+            return
     for name in args.parts or parts:
         print(name)
         results: Results = {}

@@ -54,6 +54,8 @@ def _first_frame(reader: Reader) -> av.VideoFrame:
         data = bytes(key.data)
         if reader.syntax and reader.codec == "h264":
             data = reader.syntax.headers_only(data)
+            # Concealing the missing pixels would take ten times as long. This decoder is not used again.
+            reader.decoder.options |= {"ec": "0"}
         copy = av.Packet(len(data))  # It has no discard flag, so it gives a frame even where an edit list hides it.
         copy.update(data)
         for frame in itertools.chain(reader.decode([Packet(0, 0, copy)]), reader.decode(reader.packets(key.number))):
