@@ -2,12 +2,14 @@
 
     python -m benchmarks.serving [tiff] [codec] [--requests 50] [--height 5000 --width 10000]
 
-GPU memory is NVML's reading for the whole device, so nothing else may use it meanwhile. A footprint is all that the
-server holds: every process's CUDA context, the pool and load-time buffers. Without a GPU, memory is the host's.
+A footprint is all the GPU memory that the server holds: every process's CUDA context, the pool and load-time buffers.
+Without a GPU, memory is the host's. Each call is given one file three times.
 """
 
 import argparse
+import contextlib
 import functools
+import math
 import tempfile
 import time
 import traceback
@@ -19,15 +21,18 @@ from typing import Any
 import numpy as np
 import tritonclient.grpc
 
-from benchmarks.measure import save, seconds, spread
+from benchmarks.measure import gpu_memory, save, seconds, spread
 from benchmarks.serving_inputs import deep_tiff, photograph
-from benchmarks.serving_memory import gpu_bytes, host_bytes, shared_bytes
+from benchmarks.serving_memory import gpu_gauge, host_bytes, shared_bytes
 from benchmarks.tiff import result_and_peak
 from examples import user_model
+from tests.serving.files import infer, rows
 from unspool import Codec
 from unspool.devices import resolve_device, to_host
 from unspool.serving.background import RunningServer, running_server
 from unspool_client import Client
+from unspool_client.regions import Region
+from unspool_client.transport import Call
 
 GPU_POOL = 1_900_000_000
 KODAK = (512, 768)
@@ -43,25 +48,14 @@ def check(right: Any, what: str) -> None:
         raise ValueError(f"{what} is wrong")
 
 
-def plain_call(triton: Any, model: str, name: str, file: bytes, output: str) -> np.ndarray:
-    data = np.frombuffer(file, np.uint8)[None]
-    tensor = tritonclient.grpc.InferInput(name, data.shape, "UINT8").set_data_from_numpy(data)
-    return triton.infer(model, [tensor], outputs=[tritonclient.grpc.InferRequestedOutput(output)]).as_numpy(output)
-
-
 class Bench:
-    def __init__(self, server: RunningServer, device: str, empty_gpu: int, images: list[np.ndarray]) -> None:
-        self.server, self.device, self.empty_gpu, self.images = server, device, empty_gpu, images
+    def __init__(self, server: RunningServer, device: str, empty_gpu: int, image: np.ndarray, file: bytes) -> None:
+        self.server, self.device, self.image, self.tiffs = server, device, image, [file] * 3
+        self.footprint = gpu_gauge(server, empty_gpu) if device == "gpu" else self.host_footprint
         self.triton = tritonclient.grpc.InferenceServerClient(server.grpc)
         self.idle = self.footprint()
 
-    @functools.cached_property
-    def tiffs(self) -> list[bytes]:
-        return [deep_tiff(image) for image in self.images]
-
-    def footprint(self) -> int:
-        if self.device == "gpu":
-            return gpu_bytes() - self.empty_gpu
+    def host_footprint(self) -> int:
         return host_bytes(self.server) + shared_bytes(self.server)
 
     def watched(self, work: Callable[[], Any], before: int | None = None) -> tuple[Any, dict[str, float]]:
@@ -76,6 +70,29 @@ class Bench:
         stages = [getattr(found.inference_stats, f"compute_{stage}").ns for stage in ("input", "infer", "output")]
         return np.array([found.inference_stats.success.count, found.execution_count, *stages])
 
+    @contextlib.contextmanager
+    def shared_call(
+        self, model: str, inputs: dict[str, Any], output: str, shape: tuple[int, ...]
+    ) -> Iterator[Callable[[], np.ndarray]]:
+        """A call to a model that `Client` has no method for. The first input is a list of files."""
+        name, files = next(iter(inputs.items()))
+        regions = {name: Region(sum(map(len, files))), output: Region(4 * math.prod(shape))}
+        for file in files:
+            regions[name].memory.write(file)
+        for region in regions.values():
+            self.triton.register_system_shared_memory(region.name, region.key, region.size)
+            region.unlink()
+        call = Call(
+            model, inputs | {name: regions[name].view((len(files), len(files[0])), np.uint8)}, [output], regions, {}
+        )
+
+        def send() -> np.ndarray:
+            self.triton.infer(model, **call.tensors(tritonclient.grpc))
+            return regions[output].view(shape, np.float32)
+
+        yield send
+        self.triton.unregister_system_shared_memory()
+
     def at_rest(self) -> dict[str, Any]:
         pool = GPU_POOL * (self.device == "gpu")
         return {"footprint_gb": gb(self.idle), "pool_gb": gb(pool), "host_gb": gb(host_bytes(self.server))}
@@ -85,15 +102,15 @@ class Bench:
             read = functools.partial(client.read_tiffs, self.tiffs)
             out, memory = self.watched(read, self.idle)
             first, before = self.footprint(), self.totals("tiff_to_tensor")
-            out[:] = 0
+            out[:, :, ::97] = 0
             times = seconds(lambda: read(out=out), runs=requests - 1, warmup=0)
             count, _, *stages = self.totals("tiff_to_tensor") - before
-            for tensor, image in zip(out, self.images, strict=True):
-                check(np.abs(tensor[:, ::97].transpose(1, 2, 0) - image[::97] / 255).max() < 1e-6, "the tensor")
+            check(np.abs(out[:, :, ::97].transpose(0, 2, 3, 1) - self.image[::97] / 255).max() < 1e-6, "the tensor")
             return memory | {
                 "requests": requests,
                 "growth_gb": gb(self.footprint() - first),
                 "warm_seconds": spread(times),
+                "first_warm_seconds": round(times[0], 2),
                 "seconds_in_triton": dict(
                     zip(("input", "model", "output"), (np.round(stages / count / 1e9, 3)).tolist(), strict=True)
                 ),
@@ -103,29 +120,29 @@ class Bench:
 
     def ensemble(self) -> dict[str, Any]:
         start = time.perf_counter()
-        means, memory = self.watched(lambda: user_model.band_means(self.server.grpc, self.tiffs), self.idle)
+        inputs = {"encoded": self.tiffs, "length": np.full((3, 1), len(self.tiffs[0]), np.int64)}
+        with self.shared_call("tiff_band_means", inputs, "means", (3, 3)) as call:
+            means, memory = self.watched(call, self.idle)
         took = time.perf_counter() - start
-        check(np.abs(means - [image.mean(0).mean(0) / 255 for image in self.images]).max() < 1e-3, "the answer")
+        check(np.abs(means - self.image[::7, ::7].mean((0, 1)) / 255).max() < 1e-2, "the answer")
         with_pool = round(memory["added_gb"] + self.at_rest()["pool_gb"], 3)
         return memory | {"added_and_pool_gb": with_pool, "seconds": round(took, 2), "answer_bytes": means.nbytes}
 
     def dali_model(self) -> dict[str, Any]:
-        def decode_in_turn() -> None:
-            for file, image in zip(self.tiffs, self.images, strict=True):
-                (pixels,) = plain_call(self.triton, "normalize", "file", file, "pixels")
-                check(np.abs(pixels[::97] - image[::97] / 255).max() < 1e-6, "the DALI model's output")
-
-        return self.watched(decode_in_turn)[1]
+        with self.shared_call("normalize", {"file": self.tiffs[:1]}, "pixels", self.image.shape) as call:
+            (*_, pixels), memory = self.watched(lambda: [call() for _ in self.tiffs])
+        check(np.abs(pixels[::97] - self.image[::97] / 255).max() < 1e-6, "the DALI model's output")
+        return memory
 
     def reconstruct(self) -> dict[str, Any]:
         with Client(self.server.grpc) as client:
             result, memory = self.watched(lambda: client.reconstruct(self.tiffs[0]))
-            times = seconds(lambda: client.reconstruct(self.tiffs[0]), runs=2, warmup=0)
-        psnr = -10 * np.log10(np.mean((result.image[::7] - self.images[0][::7] / 255) ** 2))
+            times = seconds(lambda: client.reconstruct(self.tiffs[0]), runs=1, warmup=0)
+        psnr = -10 * np.log10(np.mean((result.image[::97] - self.image[::97] / 255) ** 2))
         return memory | {"warm_seconds": spread(times), "psnr": round(float(psnr), 2)}
 
     def decompress(self) -> dict[str, Any]:
-        codec, count = Codec(device=self.device), 256 if self.device == "gpu" else 8
+        codec, count = Codec(device=self.device), 128 if self.device == "gpu" else 8
         files = [codec.encode(photograph(*KODAK, seed)) for seed in range(count)]
         expected = to_host(codec.decode(files[-1])).astype(int)
 
@@ -138,7 +155,7 @@ class Bench:
             return {"mp_per_second": spread([count * np.prod(KODAK) / 1e6 / time for time in times])} | merged
 
         def singly(file: bytes) -> np.ndarray:
-            return plain_call(self.triton, "decompress", "encoded", file, "image_u8")[0]
+            return infer(self.triton, "decompress", rows(file), "image_u8")["image_u8"][0]
 
         quarters = [files[start : start + count // 4] for start in range(0, count, count // 4)]
         with Client(self.server.grpc) as client, ThreadPoolExecutor(32) as threads:
@@ -152,20 +169,21 @@ class Bench:
 
 def cases(args: argparse.Namespace) -> Iterator[Case]:
     device = resolve_device(args.device)
-    empty_gpu = gpu_bytes() if device == "gpu" else 0
-    images = [photograph(args.height, args.width, seed) for seed in range(3)]
-    serve = functools.partial(running_server, f"--device={device}", f"--gpu-pool={GPU_POOL}")
+    empty_gpu = gpu_memory() if device == "gpu" else 0
+    image = photograph(args.height, args.width)
+    file = deep_tiff(image)
+    serve = functools.partial(running_server, f"--device={device}", f"--gpu-pool={GPU_POOL}", "--drain-seconds=0")
     if "tiff" in args.parts:
         with tempfile.TemporaryDirectory() as scratch:
             user_model.write_repository(Path(scratch, "models"))
             with serve("--models=tiff_to_tensor", f"--extra-models={scratch}/models") as server:
-                bench = Bench(server, device, empty_gpu, images)
+                bench = Bench(server, device, empty_gpu, image, file)
                 yield "server for TIFFs, at rest", bench.at_rest
                 yield "tiff_to_tensor", lambda: bench.read_tiffs(args.requests)
                 yield "user's model in an ensemble", bench.ensemble
     if "codec" in args.parts:
         with serve() as server:
-            bench = Bench(server, device, empty_gpu, images)
+            bench = Bench(server, device, empty_gpu, image, file)
             yield "server with every model, at rest", bench.at_rest
             yield "reconstruct's DALI model", bench.dali_model
             yield "reconstruct", bench.reconstruct
@@ -176,7 +194,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", default=["tiff", "codec"])
     parser.add_argument("--device", choices=("auto", "cpu", "gpu"), default="auto")
-    parser.add_argument("--requests", type=int, default=8, help="of tiff_to_tensor, to show any growth")
+    parser.add_argument("--requests", type=int, default=6, help="of tiff_to_tensor, to show any growth")
     parser.add_argument("--height", type=int, default=5000)
     parser.add_argument("--width", type=int, default=10000)
     args = parser.parse_args()

@@ -1,18 +1,24 @@
 """What a running server holds."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import psutil
 
+from benchmarks.measure import gpu_memory
 from unspool.serving.background import RunningServer
 
 
-def gpu_bytes() -> int:
-    """All that is in use on the first GPU, so nothing else may use it meanwhile."""
+def gpu_gauge(server: RunningServer, used_before: int = 0) -> Callable[[], int]:
+    """Where NVML hides processes, this reads the whole GPU, less what was in use before the server started."""
     import pynvml
 
     pynvml.nvmlInit()
-    return pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByIndex(0)).used
+    pids = {process.pid for process in processes(server)}
+    listed = pynvml.nvmlDeviceGetComputeRunningProcesses(pynvml.nvmlDeviceGetHandleByIndex(0))
+    visible = any(each.pid in pids and each.usedGpuMemory for each in listed)
+    print(f"GPU memory is read for {'each process' if visible else 'the whole device'}")
+    return lambda: gpu_memory(pids) - (0 if visible else used_before)
 
 
 def processes(server: RunningServer) -> list[psutil.Process]:

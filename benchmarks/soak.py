@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from benchmarks.measure import save
-from benchmarks.serving_memory import gpu_bytes, host_bytes, shared_bytes
+from benchmarks.serving_memory import gpu_gauge, host_bytes, shared_bytes
 from tests.serving.files import levels_apart, picture, tiff
 from tests.video.clips import encode, numbers
 from unspool import Codec
@@ -107,6 +107,7 @@ def soak(
     codec = Codec(device=device)
     jobs = [job for seed in range(24) for job in jobs_for(seed, codec)]
     outcomes: Counter[str] = Counter()
+    gpu_bytes = gpu_gauge(server) if device == "gpu" else int
 
     def run_share(numbers: np.ndarray, client: Client, share: int) -> list[str]:
         return [run_one(client, jobs, number) for number in numbers[share::clients].tolist()]
@@ -120,7 +121,7 @@ def soak(
             held = {
                 "host": host_bytes(server),
                 "shared": shared_bytes(server),
-                "gpu": gpu_bytes() if device == "gpu" else 0,
+                "gpu": gpu_bytes(),
             }
             report({"requests": outcomes.total()} | {f"{kind}_mb": round(size / 1e6) for kind, size in held.items()})
     return outcomes

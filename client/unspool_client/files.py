@@ -75,7 +75,7 @@ def fill_rows(rows: np.ndarray, files: Sequence[File]) -> np.ndarray:
 
 def copy(target: np.ndarray, source: np.ndarray) -> np.ndarray:
     """`target[...] = source`, on several cores when it is large: one core cannot fill the memory bus."""
-    threads = min(target.nbytes // LARGE_BYTES, os.cpu_count() or 1, 8)
+    threads = min(target.nbytes // LARGE_BYTES, os.cpu_count() or 1, 16)
     if threads < 2 or not (target.flags.c_contiguous and source.flags.c_contiguous):
         target[...] = source
     else:

@@ -160,3 +160,16 @@ def test_every_verb_of_the_command(server, tmp_path, monkeypatch, capsys):
     assert not Path("clip.nic").exists()
     command = [sys.executable, "-m", "unspool_client", "status", "--url", server.grpc]
     assert "is ready" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["gpu"], indirect=True, scope="session")
+def test_a_result_over_2_gib_arrives_whole(server):
+    """On the GPU only, because the CPU server would need more memory than a small machine has."""
+    originals = [np.tile(picture(100, 100, 3, np.uint8, seed), (60, 100, 1)) for seed in range(3)]
+    with Client(server.grpc) as client:
+        tensor = client.read_tiffs([tiff(original) for original in originals])
+    assert tensor.nbytes > 2**31
+    np.testing.assert_allclose(
+        tensor[..., 2::199, :], as_tensor(*(each[2::199] for each in originals)) * 257, atol=1e-6
+    )

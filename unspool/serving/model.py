@@ -17,6 +17,7 @@ import triton_python_backend_utils as triton
 from unspool.devices import Array, Device, array_module, to_host
 from unspool.errors import InputError, SetupError
 from unspool.serving.backlog import Backlog
+from unspool.serving.transfers import SegmentPinner
 
 Request: TypeAlias = Any  # triton.InferenceRequest
 Response: TypeAlias = Any  # triton.InferenceResponse
@@ -44,7 +45,9 @@ class Model:
         self.arrays = array_module(self.device)
         if self.device == "gpu":
             self.arrays.cuda.Device(self.device_id).use()
-        self.backlog = None
+        self.backlog = self.pinner = None
+        if self.device == "gpu" and self.parameter("max_result_bytes"):  # Its results go to clients.
+            self.pinner = SegmentPinner(self.arrays.cuda, self.device_id)
         if limit := self.parameter("max_queue"):
             self.backlog = Backlog(int(limit), self.config["name"], (self.parameter("later_steps") or "").split())
         self.load()
@@ -69,8 +72,7 @@ class Model:
             return self.deliver(requests)
         finally:
             # Parsers leave reference cycles that keep whole inputs alive, and Python cannot see how large those are.
-            inputs = [tensor for request in requests for tensor in request.inputs() if tensor.is_cpu()]
-            self.uncollected += sum(math.prod(tensor.shape()) for tensor in inputs)
+            self.uncollected += sum(map(host_samples, requests))
             if self.uncollected > MAX_UNCOLLECTED_SAMPLES:
                 self.uncollected = 0
                 gc.collect()
@@ -111,8 +113,10 @@ class Model:
         """Run `work`, so that whatever it raises fails this request alone."""
         try:
             wanted = request.requested_output_names()
-            outputs = work(*arguments)
-            tensors = [self.to_tensor(name, array) for name, array in outputs.items() if name in wanted]
+            outputs = {name: array for name, array in work(*arguments).items() if name in wanted}
+            tensors = [self.to_tensor(name, array) for name, array in outputs.items()]
+            if self.pinner:
+                self.pinner.expect(host_samples(request) + sum(array.nbytes for array in outputs.values()))
             self.synchronize()
             return triton.InferenceResponse(tensors)
         except Exception as error:
@@ -144,6 +148,10 @@ class Model:
 
     def device_input(self, request: Request, name: str) -> Array:
         return self.on_device(triton.get_input_tensor_by_name(request, name))
+
+
+def host_samples(request: Request) -> int:
+    return sum(math.prod(tensor.shape()) for tensor in request.inputs() if tensor.is_cpu())
 
 
 def optional_input(request: Request, name: str) -> np.ndarray | None:

@@ -9,6 +9,7 @@ import numpy as np
 from unspool.errors import InputError
 from unspool.serving import requests
 from unspool.serving.model import Model, Outputs, Request
+from unspool.serving.transfers import reuse_heap
 from unspool.sources import check_region
 from unspool.tiff import describe_tiff, read_tiffs
 from unspool.tiff.engine import check_size
@@ -17,6 +18,10 @@ OUTPUTS = {"image": "float32", "image_f16": "float16"}
 
 
 class TiffToTensor(Model):
+    def load(self) -> None:
+        if self.device == "gpu":  # On the CPU it would keep results too.
+            reuse_heap()
+
     def answer(self, request: Request) -> Outputs:
         files, names = requests.files(request)
         options = file_options(request, len(files))
