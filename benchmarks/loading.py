@@ -2,7 +2,8 @@
 
     python -m benchmarks.loading --photos DIR
 
-A few hundred distinct crops are repeated through hard links, so every loader reads from the page cache.
+A few hundred distinct crops are repeated through hard links, so every loader reads from the page cache. They are
+kept in TMPDIR for the next run.
 """
 
 import argparse
@@ -17,7 +18,6 @@ import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -29,8 +29,11 @@ from torchvision import datasets, transforms
 
 from benchmarks import measure
 from benchmarks.loading_photos import add_photo_options, as_jpeg, imagenet_sized
-from unspool import Codec
 from unspool.dali import ShardSource
+from unspool.devices import resolve_device
+from unspool.images import read_photo
+from unspool.loading.codecs import shared_codec
+from unspool.loading.dataset import digest
 from unspool.loading.pipelines import HARDWARE_DECODER_LOAD
 from unspool.torch import Loader
 
@@ -83,8 +86,15 @@ def unspool_loader(folder: Path, batch_size: int) -> Iterator[Epoch]:
 def torchvision_loader(folder: Path, batch_size: int) -> Iterator[Epoch]:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     options = {"num_workers": min(16, CORES), "pin_memory": device == "cuda", "persistent_workers": True}
-    loader = DataLoader(datasets.ImageFolder(folder, TRANSFORM), batch_size, shuffle=True, **options)
-    yield lambda: (images.to(device, non_blocking=True) for images, _ in loader)
+    dataset, order = datasets.ImageFolder(folder, TRANSFORM), []
+    loader = DataLoader(dataset, batch_size, sampler=order, **options)
+
+    def epoch() -> Iterator[torch.Tensor]:
+        # The first pass, which is not timed, only has to start the workers.
+        order[:] = torch.randperm(len(dataset))[: None if order else batch_size].tolist()
+        return (images.to(device, non_blocking=True) for images, _ in loader)
+
+    yield epoch
 
 
 @contextlib.contextmanager
@@ -134,7 +144,7 @@ def throughput(epoch: Epoch, seconds: float) -> dict[str, Any]:
     return {"images_per_second": measure.spread(rates), "cpu_cores": round(cores, 1)}
 
 
-def shard_workers(folder: Path, runs: int = 3) -> dict[str, Any]:
+def shard_workers(folder: Path, runs: int = 2) -> dict[str, Any]:
     """The first epoch over gzipped shards, with nothing decoded, so that inflating them is the bottleneck."""
 
     def start(workers: int) -> Pipeline:
@@ -163,18 +173,37 @@ def shard_workers(folder: Path, runs: int = 3) -> dict[str, Any]:
     return {"samples_per_second": {"1": one, "4": four}, "speedup": round(four["median"] / one["median"], 2)}
 
 
-def run_case(case: str, args: argparse.Namespace, pictures: list[Any], jpegs: list[bytes], scratch: Path) -> dict:
-    copies, folder, files = -(-args.samples // len(jpegs)), scratch / case, jpegs
-    if case == "shard workers":
+def prepare(args: argparse.Namespace) -> Path:
+    """Everything but the `.nic` files, which depend on the weights."""
+    key = digest([[str(folder.resolve()) for folder in args.photos], args.crops, args.samples])
+    inputs = Path(tempfile.gettempdir(), f"unspool-bench-loading-{key[:8]}")
+    if not inputs.exists():
+        pictures = imagenet_sized(args.photos, args.crops)
+        with ThreadPoolExecutor(CORES) as pool:
+            jpegs = list(pool.map(as_jpeg, pictures))
         bitmaps = [b"P6 %d %d 255 " % picture.shape[1::-1] + picture.tobytes() for picture in pictures[:8]]
-        return shard_workers(write_shards(folder, bitmaps, "ppm", 48, gzipped=True))
+        unfinished, copies = Path(tempfile.mkdtemp()), -(-args.samples // args.crops)
+        write_shards(unfinished / "gzipped", bitmaps, "ppm", 32, gzipped=True)
+        write_shards(unfinished / "shards", jpegs, "jpg", copies)
+        write_class_folders(unfinished / "classes", jpegs, copies)
+        unfinished.rename(inputs)
+    return inputs
+
+
+def run_case(case: str, args: argparse.Namespace, inputs: Path, scratch: Path) -> dict[str, Any]:
+    if case == "shard workers":
+        return shard_workers(inputs / "gzipped")
+    copies = -(-args.samples // args.crops)
+    files = [(inputs / "classes" / str(number) / "0.jpg").read_bytes() for number in range(args.crops)]
     if case == "unspool nic":
-        files = list(map(partial(Codec().encode, quality=args.quality), pictures))
-    if case.startswith("unspool"):
-        loader = unspool_loader(write_shards(folder, files, case.split()[1], copies), args.batch_size)
+        with ThreadPoolExecutor(CORES) as pool:
+            pictures = list(pool.map(read_photo, files))
+        files = shared_codec(None, resolve_device("auto")).encode_batch(pictures, args.quality)
+        loader = unspool_loader(write_shards(scratch / "nic", files, "nic", copies), args.batch_size)
+    elif case == "unspool jpeg":
+        loader = unspool_loader(inputs / "shards", args.batch_size)
     else:
-        peer = stock_dali if case == "dali jpeg" else torchvision_loader
-        loader = peer(write_class_folders(folder, files, copies), args.batch_size)
+        loader = (stock_dali if case == "dali jpeg" else torchvision_loader)(inputs / "classes", args.batch_size)
     with loader as epoch:
         sizes = {"samples": copies * len(files), "dataset_bytes": copies * sum(map(len, files))}
         return throughput(epoch, args.seconds) | sizes
@@ -185,23 +214,25 @@ def main() -> None:
     add_photo_options(parser)
     parser.add_argument("--samples", type=int, default=20_000, help="in an epoch")
     parser.add_argument("--batch-size", type=int, default=256)
-    parser.add_argument("--seconds", type=float, default=3, help="time whole epochs for at least this long")
+    parser.add_argument("--seconds", type=float, default=1.5, help="time whole epochs for at least this long")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
+    parser.add_argument("--prepare", action="store_true", help="only make the inputs, which needs no GPU")
     args = parser.parse_args()
 
-    pictures = imagenet_sized(args.photos, args.crops)
-    with ThreadPoolExecutor(CORES) as pool:
-        jpegs = list(pool.map(as_jpeg, pictures))
-    settings = {"distinct_images": len(jpegs), "batch_size": args.batch_size, "quality": args.quality}
+    inputs = prepare(args)
+    if args.prepare:
+        return
+    settings = {"distinct_images": args.crops, "batch_size": args.batch_size, "quality": args.quality}
     cases: dict[str, Any] = {}
     with tempfile.TemporaryDirectory() as scratch:
         for case in (case for case in CASES if case in args.cases):
+            start = time.perf_counter()
             try:
-                cases[case] = run_case(case, args, pictures, jpegs, Path(scratch))
+                cases[case] = run_case(case, args, inputs, Path(scratch))
             except Exception as error:
                 traceback.print_exc()
                 cases[case] = {"error": str(error)}
-            print(f"{case}: {cases[case]}", flush=True)
+            print(f"{case}: {cases[case]} ({time.perf_counter() - start:.0f} s)", flush=True)
     rates = {
         case: found["images_per_second"]["median"] for case, found in cases.items() if "images_per_second" in found
     }

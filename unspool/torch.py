@@ -1,6 +1,5 @@
 """Loading for PyTorch training loops."""
 
-import functools
 import os
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -10,12 +9,13 @@ from typing import Any, Literal
 import torch
 from PIL import Image
 
-from unspool.codec import MAGIC, Codec
+from unspool.codec import MAGIC
 from unspool.devices import resolve_device
 from unspool.errors import InputError, SetupError
 from unspool.images import read_photo, to_rgb8
 from unspool.loading.batches import BatchReader
 from unspool.loading.catalog import Location, Locations, find_shards
+from unspool.loading.codecs import shared_codec
 from unspool.loading.compose import translate
 from unspool.loading.dataset import Dataset
 from unspool.loading.pipelines import DecoderError, Pipelines
@@ -263,7 +263,7 @@ def load_image(path: Location, *, checkpoint: Location | None = None) -> Image.I
     name = os.fspath(path)
     data = source_bytes(path, name)
     if data[: len(MAGIC)].tobytes() == MAGIC:
-        codec = _cpu_codec(None if checkpoint is None else os.fspath(checkpoint), os.getpid())
+        codec = shared_codec(checkpoint, "cpu")
         return Image.fromarray(to_rgb8(codec.decode_batch([data], names=[name])[0]))
     return Image.fromarray(to_rgb8(read_photo(data, name)))
 
@@ -271,9 +271,3 @@ def load_image(path: Location, *, checkpoint: Location | None = None) -> Image.I
 def is_image_file(path: Location) -> bool:
     """Whether the name ends in `.nic` or another image extension. `ImageFolder` on its own ignores `.nic` files."""
     return has_image_extension(os.fspath(path))
-
-
-@functools.cache
-def _cpu_codec(checkpoint: str | None, _process: int) -> Codec:
-    """One for each process: a codec's threads do not survive the fork that starts a `DataLoader` worker."""
-    return Codec(checkpoint, "cpu")

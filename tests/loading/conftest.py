@@ -4,12 +4,12 @@ import threading
 
 import pytest
 
-import unspool
+from unspool.loading.codecs import shared_codec
 
 
 @pytest.fixture(scope="session")
 def codec(device):
-    return unspool.Codec(device=device)
+    return shared_codec(None, device)
 
 
 @pytest.fixture

@@ -17,8 +17,9 @@ from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
 from tests.loading import datasets
-from unspool import Codec, InputError
+from unspool import InputError
 from unspool.devices import to_host
+from unspool.loading.codecs import shared_codec
 from unspool.torch import Loader, is_image_file, load_image
 
 AUGMENT = transforms.Compose(
@@ -34,6 +35,10 @@ AUGMENT = transforms.Compose(
 @pytest.fixture(scope="module")
 def tars(tmp_path_factory):
     return datasets.write_tars(tmp_path_factory.mktemp("tars"), [7, 1, 12, 3])
+
+
+def on_gpu(case):
+    return pytest.param(case, "gpu", marks=pytest.mark.gpu)
 
 
 def shuffled(data, device="cpu", **options):
@@ -106,7 +111,7 @@ def test_photographs_come_out_as_a_viewer_shows_them(transform, device, tmp_path
         assert datasets.psnr(image, shown) > 38, name
 
 
-@pytest.mark.parametrize("stop", [0, 2, 5])
+@pytest.mark.parametrize(("stop", "device"), [(0, "cpu"), (2, "cpu"), (5, "cpu"), on_gpu(2)])
 def test_resuming_gives_the_same_pixels(stop, tars, device):
     reference, loader = shuffled(tars, device), shuffled(tars, device)
     reference.set_epoch(3)
@@ -160,7 +165,7 @@ def test_as_a_torchdata_source(tars):
 
 
 def test_image_folder_reads_nic_files_and_agrees_on_labels(tmp_path):
-    codec = Codec(device="cpu")
+    codec = shared_codec(None, "cpu")
     nic = codec.encode(datasets.picture(0))
     files = {
         "b/x.NIC": nic,
@@ -220,15 +225,18 @@ def damaged_files(codec):
         "flipped nic": nic[:-5] + bytes([nic[-5] ^ 1]) + nic[-4:],
         "short nic": nic[:-5],
         "short jpeg": jpeg[:-20],
-        "jpeg that only a decoder faults": jpeg[: scan + 4] + b"\x09" + jpeg[scan + 5 :],
+        "bad scan": jpeg[: scan + 4] + b"\x09" + jpeg[scan + 5 :],  # only a decoder finds this
         "empty": b"",
     }
 
 
-@pytest.mark.parametrize("kind", ["flipped nic", "short nic", "short jpeg", "jpeg that only a decoder faults", "empty"])
-def test_a_bad_sample_is_named_or_skipped(kind, codec, device, tmp_path):
+@pytest.mark.parametrize(
+    ("kind", "device"),
+    [*((kind, "cpu") for kind in ("flipped nic", "short nic", "short jpeg", "bad scan", "empty")), on_gpu("bad scan")],
+)
+def test_a_bad_sample_is_named_or_skipped(kind, device, tmp_path):
     files = [datasets.as_file(datasets.picture(n), "JPEG") for n in range(6)]
-    files[3] = damaged_files(codec)[kind]
+    files[3] = damaged_files(shared_codec(None, "cpu"))[kind]
     path = datasets.write_images(tmp_path / "x.tar", files, "jpg")
     batches = iter(Loader(path, 2, device=device, num_workers=1))
     assert labels(islice(batches, 1)) == [0, 1]

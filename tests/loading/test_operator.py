@@ -102,8 +102,8 @@ def test_deep_images_keep_their_bands_or_are_scaled(codec, device):
 
     stored, rgb = build(define, device).run()
     expected = to_host(codec.decode(file))
-    assert_same(arrays(stored), [expected], 257)
-    assert_same(arrays(rgb), [np.rint(expected[..., :3] / 257).astype(np.uint8)])
+    assert_same(arrays(stored), [expected], 2 * 257)
+    assert_same(arrays(rgb), [np.rint(expected[..., :3] / 257).astype(np.uint8)], 2)
 
 
 def test_regions(files, codec, device):

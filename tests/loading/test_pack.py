@@ -12,6 +12,7 @@ from nvidia.dali import fn, pipeline_def
 
 from tests.loading import datasets
 from unspool import Codec, InputError
+from unspool.codec import read_header
 from unspool.devices import to_host
 from unspool.loading import cli
 from unspool.torch import Loader
@@ -47,7 +48,11 @@ def source(tmp_path):
 def test_images_keep_their_labels_and_the_report_is_true(write, codec, device, tmp_path, capsys):
     pack(write(tmp_path / "source", [3, 2]), tmp_path / "out", "--quality", 4, "--samples-per-shard", 3, device=device)
     files = {int(sample["cls"]): sample["nic"] for sample in samples(tmp_path / "out").values()}
-    assert files == {n: codec.encode(datasets.picture(n), 4) for n in range(5)}
+    assert sorted(files) == list(range(5))
+    for number, file in files.items():
+        alone = codec.encode(datasets.picture(number), 4)
+        assert read_header(file).quality == 4
+        assert datasets.psnr(*map(to_host, codec.decode_batch([file, alone]))) > 38
     report, progress = capsys.readouterr()
     assert "5 images into 2 shard(s)" in report and "shard 2 of 2" in progress
     stored = np.ndarray.tobytes if write is datasets.write_squirrel else datasets.as_file

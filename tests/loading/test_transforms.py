@@ -55,7 +55,12 @@ def shard(tmp_path_factory):
     return datasets.write_images(tmp_path_factory.mktemp("pictures") / "a.tar", map(datasets.as_file, PICTURES))
 
 
-@pytest.mark.parametrize("module", [v1, v2], ids=["v1", "v2"])
+# The two versions differ only in how they are read, which does not depend on the device.
+@pytest.mark.parametrize(
+    ("module", "device"),
+    [(v1, "cpu"), (v2, "cpu"), pytest.param(v2, "gpu", marks=pytest.mark.gpu)],
+    ids=["v1", "v2", "gpu"],
+)
 @pytest.mark.parametrize("case", CASES)
 def test_matches_torchvision(case, module, shard, device):
     make, tolerance = CASES[case]

@@ -14,6 +14,7 @@ import msgpack
 import numpy as np
 
 from unspool.codec import Codec
+from unspool.codec.checkpoint import check_size
 from unspool.devices import Array, to_host
 from unspool.errors import InputError
 from unspool.images import to_rgb8
@@ -21,7 +22,7 @@ from unspool.loading.prefetch import ahead
 from unspool.loading.samples import NO_LABEL, Sample
 from unspool.loading.screening import is_nic, read_pixels
 
-PIXELS_PER_CHECK = 20_000_000  # decoded in one call to measure PSNR
+BATCH_IMAGES, BATCH_PIXELS = 32, 20_000_000  # encoded in one call
 EXACT_PSNR = 100.0  # stands for infinity, so that the mean stays finite
 
 
@@ -35,8 +36,8 @@ class Tally:
 
 
 @dataclass
-class _Converted:
-    key: str
+class _Item:
+    sample: Sample
     members: dict[str, bytes]
     source_bytes: int
     pixels: np.ndarray | None  # None for a file that was `.nic` already
@@ -54,39 +55,34 @@ class Converter:
 
     def write(self, target: Path, count: int, read: Callable[[int], Sample], progress: Callable[[], object]) -> Tally:
         tally = Tally()
-        unchecked: list[tuple[bytes, np.ndarray]] = []
         # DALI's reader understands GNU long names, but not the PAX records that tarfile writes by default.
         with tarfile.open(target, "w", format=tarfile.GNU_FORMAT, encoding="utf-8") as archive:
-            for converted in self._convert_all(count, read, tally, progress):
-                for extension, content in converted.members.items():
-                    member = tarfile.TarInfo(f"{converted.key}.{extension}")
-                    member.size = len(content)
-                    archive.addfile(member, io.BytesIO(content))
-                tally.samples += 1
-                tally.source_bytes += converted.source_bytes
-                tally.nic_bytes += len(converted.members["nic"])
-                if converted.pixels is not None:
-                    unchecked.append((converted.members["nic"], converted.pixels))
-                if len(unchecked) == 128 or sum(pixels.size for _, pixels in unchecked) > 3 * PIXELS_PER_CHECK:
-                    tally.psnr_db += self._measure(unchecked)
-                    unchecked.clear()
-        tally.psnr_db += self._measure(unchecked)
+            for items in _batches(self._read_all(count, read, tally, progress)):
+                tally.psnr_db += self._encode(items)
+                for item in items:
+                    for extension, content in item.members.items():
+                        member = tarfile.TarInfo(f"{item.sample.key}.{extension}")
+                        member.size = len(content)
+                        archive.addfile(member, io.BytesIO(content))
+                    tally.samples += 1
+                    tally.source_bytes += item.source_bytes
+                    tally.nic_bytes += len(item.members["nic"])
         return tally
 
-    def _convert_all(
+    def _read_all(
         self, count: int, read: Callable[[int], Sample], tally: Tally, progress: Callable[[], object]
-    ) -> Iterator[_Converted]:
-        def convert(number: int) -> _Converted:
-            return self._convert(read(number))
+    ) -> Iterator[_Item]:
+        def prepare(number: int) -> _Item:
+            return self._prepare(read(number))
 
-        for _, future in ahead(range(count), lambda number: self.threads.submit(convert, number), self.lookahead):
+        for _, future in ahead(range(count), lambda number: self.threads.submit(prepare, number), self.lookahead):
             try:
                 yield future.result()
             except InputError as error:
                 tally.left_out.append(str(error))
             progress()
 
-    def _convert(self, sample: Sample) -> _Converted:
+    def _prepare(self, sample: Sample) -> _Item:
         image, label = sample.value(self.image_field), sample.label(self.label_field)
         used = sample.find(self.image_field), sample.find(self.label_field)
         others = dict(_as_member(name, value) for name, value in sample.fields.items() if name not in used)
@@ -94,19 +90,35 @@ class Converter:
             self.codec.verify(image, sample.name)
             data, pixels = image, None
         else:
-            pixels = read_pixels(image, sample.name)
+            data, pixels = b"", read_pixels(image, sample.name)
             pixels = pixels if self.keep_bands else to_rgb8(pixels)
-            try:
-                data = self.codec.encode(pixels, self.quality)
-            except InputError as error:
-                raise InputError(f"{sample.name}: {error}") from error
+            height, width, bands = np.atleast_3d(pixels).shape
+            check_size(height, width, bands, sample.name)  # or it would fail the others in its batch
         members = {"nic": data} | ({} if label == NO_LABEL else {"cls": b"%d" % label})
         members |= {f"source.{name}" if name in members else name: content for name, content in others.items()}
-        return _Converted(sample.key, members, memoryview(image).nbytes, pixels)
+        return _Item(sample, members, memoryview(image).nbytes, pixels)
 
-    def _measure(self, pairs: list[tuple[bytes, np.ndarray]]) -> list[float]:
-        decoded = self.codec.decode_batch([data for data, _ in pairs]) if pairs else []
-        return list(self.threads.map(_psnr, (pixels for _, pixels in pairs), decoded))
+    def _encode(self, items: list[_Item]) -> list[float]:
+        """Fill in the `.nic` members, and return each new one's PSNR."""
+        items = [item for item in items if item.pixels is not None]
+        if not items:
+            return []
+        originals = [item.pixels for item in items]
+        files = self.codec.encode_batch(originals, self.quality)
+        for item, file in zip(items, files, strict=True):
+            item.members["nic"] = file
+        return list(self.threads.map(_psnr, originals, self.codec.decode_batch(files)))
+
+
+def _batches(items: Iterator[_Item]) -> Iterator[list[_Item]]:
+    batch: list[_Item] = []
+    for item in items:
+        batch.append(item)
+        values = sum(member.pixels.size for member in batch if member.pixels is not None)
+        if len(batch) == BATCH_IMAGES or values > 3 * BATCH_PIXELS:
+            yield batch
+            batch = []
+    yield batch
 
 
 def _psnr(original: np.ndarray, decoded: Array) -> float:

@@ -13,6 +13,7 @@ from unspool.codec import Codec, load_checkpoint
 from unspool.devices import Array, Device, array_module
 from unspool.errors import InputError
 from unspool.loading.catalog import Location
+from unspool.loading.codecs import shared_codec
 from unspool.loading.streams import side_stream
 
 _LUMA = (0.299, 0.587, 0.114)
@@ -94,7 +95,7 @@ class _Decoder:
         self._being_copied: list[Array] = []
 
     def decode(self, files: list[np.ndarray], regions: list[np.ndarray] | None = None) -> list[Array]:
-        self._codec = self._codec or Codec(self._checkpoint, self._device)
+        self._codec = self._codec or shared_codec(self._checkpoint, self._device)
         names = [f"sample {index} of the batch" for index in range(len(files))]
         images = self._codec.decode_batch(files, None if regions is None else list(map(_whole, regions)), names)
         return [self._convert(image) for image in images]

@@ -13,10 +13,12 @@ from typing import Any
 
 from tqdm import tqdm
 
-from unspool.codec import Codec, load_checkpoint
+from unspool.codec import load_checkpoint
+from unspool.devices import resolve_device
 from unspool.errors import InputError
 from unspool.loading import packed
 from unspool.loading.catalog import Catalog, find_shards, split_files
+from unspool.loading.codecs import shared_codec
 from unspool.loading.converting import Converter, Tally
 from unspool.loading.dataset import Dataset, digest
 from unspool.loading.samples import Sample
@@ -61,7 +63,7 @@ class Outcome:
 def pack(source: str, destination: str, options: PackOptions) -> Outcome:
     catalog = _mixed(find_shards(source, any_extension=True), options.samples_per_shard)
     folder = _check_destination(destination, catalog)
-    codec = Codec(options.checkpoint, options.device)
+    codec = shared_codec(options.checkpoint, resolve_device(options.device))
     _claim(folder, _manifest(catalog, options))
 
     numbers = range(options.job, len(catalog.shards), options.jobs)

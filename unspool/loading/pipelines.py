@@ -15,6 +15,7 @@ from unspool.codec import Codec
 from unspool.devices import Array, Device, array_module, to_host
 from unspool.images import to_rgb8
 from unspool.loading.catalog import Location
+from unspool.loading.codecs import shared_codec
 from unspool.loading.planning import Group, crops_while_decoding
 from unspool.loading.steps import Step
 from unspool.loading.streams import side_stream
@@ -63,8 +64,7 @@ class Pipelines:
         return output.as_tensor()
 
     def _decode_nic(self, group: Group) -> list[Array]:
-        with self._lock:
-            codec = self._codec = self._codec or Codec(self._checkpoint, self._device)
+        codec = self._codec = self._codec or shared_codec(self._checkpoint, self._device)
         regions = None if group.regions is None else group.regions.tolist()
         images = codec.decode_batch(group.files(), regions, group.names)
         return [image if image.shape[2:] == (3,) and image.dtype == np.uint8 else self._rgb8(image) for image in images]

@@ -52,6 +52,7 @@ def _start(target: object) -> _Worker:
     ours, theirs = socket.socketpair()
     for end in (ours, theirs):
         end.setblocking(True)  # whatever socket.setdefaulttimeout says
+        end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**22)  # fewer wake-ups for each batch
     process = multiprocessing.get_context("fork").Process(
         target=_serve, args=(target, theirs, os.getpid()), daemon=True
     )
