@@ -5,6 +5,7 @@ python -m benchmarks.codec [--device cpu] [--photos DIR]
 
 import argparse
 import json
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 
 from benchmarks import codec_peers
 from benchmarks.codec_inputs import add_photos_option, distinct, megapixels, photographs
-from benchmarks.measure import save, seconds, spread
+from benchmarks.measure import gpu_memory, save, seconds, spread
 from unspool import Codec
 from unspool.devices import to_host
 
@@ -21,7 +22,7 @@ KODAK_SIZE = (512, 768)
 
 
 def milliseconds(times: Sequence[float]) -> dict[str, float]:
-    return spread([1000 * time for time in times])
+    return spread([1000 * taken for taken in times])
 
 
 def decode_rate(codec: Codec, files: Sequence[bytes], total_megapixels: float, batch: int) -> dict[str, float]:
@@ -29,14 +30,14 @@ def decode_rate(codec: Codec, files: Sequence[bytes], total_megapixels: float, b
         for start in range(0, len(files), batch):
             codec.decode_batch(files[start : start + batch])
 
-    return spread([total_megapixels / time for time in seconds(run, runs=9 if codec.device == "gpu" else 3)])
+    return spread([total_megapixels / taken for taken in seconds(run, runs=9 if codec.device == "gpu" else 3)])
 
 
-def encoded(codec: Codec, images: Sequence[np.ndarray], quality: float = 3) -> tuple[list[bytes], dict[str, float]]:
-    codec.encode(images[0])
-    files: list[bytes] = []
-    times = seconds(lambda: files.append(codec.encode(images[len(files)], quality)), runs=len(images), warmup=0)
-    return files, spread([megapixels([image]) / time for image, time in zip(images, times, strict=True)])
+def encode_rate(codec: Codec, images: Sequence[np.ndarray], batch: int) -> dict[str, float]:
+    groups = [images[start : start + batch] for start in range(0, len(images), batch)]
+    each = iter([groups[0], *groups])
+    times = seconds(lambda: codec.encode_batch(next(each)), runs=len(groups))
+    return spread([megapixels(group) / taken for group, taken in zip(groups, times, strict=True)])
 
 
 def beside_nvjpeg(codec: Codec, images: Sequence[np.ndarray], files: Sequence[bytes]) -> dict[str, Any]:
@@ -57,22 +58,19 @@ def beside_nvjpeg(codec: Codec, images: Sequence[np.ndarray], files: Sequence[by
 
 def huge_image(codec: Codec, photos: Sequence[np.ndarray]) -> dict[str, Any]:
     import cupy
-    import pynvml
 
     [image] = distinct(photos, [(5000, 10000)])
     data, corners = codec.encode(image), iter(np.random.default_rng(0).integers(0, (4488, 9488), (41, 2)).tolist())
-    pynvml.nvmlInit()
     cupy.get_default_memory_pool().free_all_blocks()
-    handle = pynvml.nvmlDeviceGetHandleByIndex(0)
-    before = pynvml.nvmlDeviceGetMemoryInfo(handle).used
+    before = gpu_memory()
     whole = codec.decode(data)
     # The pool gives nothing back, so what it holds now is its peak.
-    beyond = pynvml.nvmlDeviceGetMemoryInfo(handle).used - before - whole.nbytes
+    beyond = gpu_memory() - before - whole.nbytes
     return {
         "gb_beyond_result": round(beyond / 1e9, 3),
         "whole_ms": milliseconds(seconds(lambda: codec.decode(data), runs=9)),
         "region_ms": milliseconds(seconds(lambda: codec.decode(data, (*next(corners), 512, 512)), runs=40)),
-        "encode_mp_per_s": spread([50 / time for time in seconds(lambda: codec.encode(image), runs=2, warmup=0)]),
+        "encode_mp_per_s": spread([50 / taken for taken in seconds(lambda: codec.encode(image), runs=2, warmup=0)]),
     }
 
 
@@ -80,30 +78,31 @@ def on_gpu(codec: Codec, photos: Sequence[np.ndarray]) -> Figures:
     from benchmarks.codec_stages import stage_times
 
     images = distinct(photos, [KODAK_SIZE] * 1024)
-    files, encoding = encoded(codec, images)
-    yield "encode_mp_per_s", encoding
+    files = codec.encode_batch(images)
+    yield "encode_mp_per_s", {f"batch {size}": encode_rate(codec, images[:160], size) for size in (1, 32)}
     each = iter(files)
     yield "one_image_ms", milliseconds(seconds(lambda: codec.decode(next(each)), runs=96))
     yield "huge_image", huge_image(codec, photos)
     yield "kodak_sized", beside_nvjpeg(codec, images, files)
-    yield "quality_6_mp_per_s", decode_rate(codec, encoded(codec, images[:256], 6)[0], megapixels(images[:256]), 256)
+    yield "quality_6_mp_per_s", decode_rate(codec, codec.encode_batch(images[:256], 6), megapixels(images[:256]), 256)
     yield "compressai_mp_per_s", codec_peers.compressai_rate(images[:8], "gpu")
     yield "stages", stage_times(codec, files[:256])
 
     mixed = distinct(photos, np.random.default_rng(0).integers(200, 801, (1024, 2)).tolist())
-    files = encoded(codec, mixed)[0]
+    files = codec.encode_batch(mixed)
+    yield "mixed_encode_mp_per_s", encode_rate(codec, mixed[:160], 32)
     batches = (files[start : start + 256] for start in range(0, 1024, 256))
     yield (
         "mixed_first_sight_ms",
-        [round(1000 * time, 1) for time in seconds(lambda: codec.decode_batch(next(batches)), runs=4, warmup=0)],
+        [round(1000 * taken, 1) for taken in seconds(lambda: codec.decode_batch(next(batches)), runs=4, warmup=0)],
     )
     yield "mixed_sizes", beside_nvjpeg(codec, mixed, files)
 
 
 def on_cpu(codec: Codec, photos: Sequence[np.ndarray]) -> Figures:
     images = distinct(photos, [KODAK_SIZE] * 24)
-    files, encoding = encoded(codec, images)
-    yield "encode_mp_per_s", encoding
+    files = codec.encode_batch(images)
+    yield "encode_mp_per_s", encode_rate(codec, images[:8], 1)
     yield "decode_mp_per_s", decode_rate(codec, files, megapixels(images), 8)
     yield "compressai_mp_per_s", codec_peers.compressai_rate(images[:8], "cpu")
 
@@ -115,8 +114,9 @@ def main() -> None:
     args = parser.parse_args()
     codec, (source, photos) = Codec(device=args.device), photographs(args.photos)
     results = {"photographs": source, "weights": codec.checkpoint.identity}
+    start = time.monotonic()
     for name, figure in (on_gpu if codec.device == "gpu" else on_cpu)(codec, photos):
-        print(name, json.dumps(figure), flush=True)
+        print(f"{time.monotonic() - start:3.0f} s", name, json.dumps(figure), flush=True)
         results[name] = figure
     save(f"codec-{codec.device}", results)
 

@@ -3,6 +3,7 @@
 import argparse
 import os
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -26,14 +27,18 @@ def photographs(folder: Path | None) -> tuple[str, list[np.ndarray]]:
 
 
 def distinct(photos: Sequence[np.ndarray], sizes: Sequence[tuple[int, int]]) -> list[np.ndarray]:
-    """An image of each size: the photographs in turn, mirrored at their edges and shifted a little further each round."""
-    images = []
-    for number, (height, width) in enumerate(sizes):
-        photo, shift = photos[number % len(photos)], number // len(photos)
+    """An image of each size: the photographs in turn, mirrored at their edges and shifted further each round."""
+
+    def make(number: int) -> np.ndarray:
+        (height, width), photo, shift = sizes[number], photos[number % len(photos)], number // len(photos)
         photo = np.rot90(photo) if (photo.shape[0] > photo.shape[1]) != (height > width) else photo
         missing = [(shift, max(0, want - have)) for want, have in zip((height, width), photo.shape, strict=False)]
-        images.append(np.ascontiguousarray(np.pad(photo, [*missing, (0, 0)], "symmetric")[:height, :width]))
-    return images
+        return np.ascontiguousarray(
+            np.pad(np.ascontiguousarray(photo), [*missing, (0, 0)], "symmetric")[:height, :width]
+        )
+
+    with ThreadPoolExecutor() as pool:
+        return list(pool.map(make, range(len(sizes))))
 
 
 def megapixels(images: Sequence[np.ndarray]) -> float:

@@ -11,7 +11,7 @@ from PIL import Image
 from benchmarks.codec_inputs import megapixels
 from benchmarks.measure import seconds, spread
 
-DALI_SETTINGS = [(256, 4, 1.0), (256, 16, 1.0), (256, 16, 0.9), (256, 16, 0.75), (256, 16, 0.65), (1024, 16, 1.0)]
+DALI_SETTINGS = [(256, 4, 1.0), (256, 16, 1.0), (256, 16, 0.9), (256, 16, 0.65), (1024, 16, 1.0)]
 
 
 def mean_psnr(images: Sequence[np.ndarray], decoded: Sequence[np.ndarray]) -> float:
@@ -61,7 +61,7 @@ def _nvjpeg_seconds(files: Sequence[bytes], batch: int, threads: int, load: floa
         hints = {"preallocate_width_hint": 800, "preallocate_height_hint": 800}
         return fn.decoders.image(encoded, device="mixed", hw_decoder_load=load, **hints)
 
-    pipeline, rounds = decoding(), 3
+    pipeline, rounds = decoding(), 2
 
     def run() -> None:
         for _ in range(rounds * len(batches)):

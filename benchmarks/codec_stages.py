@@ -1,6 +1,5 @@
 """Where GPU decoding spends its time: each stage alone, beside the least that it could take."""
 
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -42,10 +41,9 @@ def _synthesis_multiply_adds(codec: Codec) -> int:
 def stage_times(codec: Codec, files: Sequence[bytes]) -> dict[str, Any]:
     backend: Any = codec._backend
     bandwidth, arithmetic = _peak_rates()
-    start = time.perf_counter()
+    host = _milliseconds(lambda: [backend.pages(plan) for plan in codec._plans(files, None, None, None)])
     [plan] = codec._plans(files, None, None, None)
     pages = backend.pages(plan)
-    host = 1000 * (time.perf_counter() - start)
 
     entropy, latents = codec.checkpoint.entropy, plan.tiles.latents
     values, scale_work, positions = latents * entropy.latent_channels, 0, plan.tiles.cells
@@ -58,7 +56,7 @@ def stage_times(codec: Codec, files: Sequence[bytes]) -> dict[str, Any]:
         canvases = [backend.gather(plan, symbols, page) for page in pages]
         blocks = [backend.synthesize(*canvas) for canvas in canvases]
         scales = _milliseconds(lambda: backend.predict(plan.tiles, hyper))
-        rans = _milliseconds(lambda: backend.decode_tiles(plan)) - scales
+        rans = _milliseconds(lambda: (setattr(plan, "uploaded", None), backend.decode_tiles(plan))) - scales
         gather = _milliseconds(lambda: [backend.gather(plan, symbols, page) for page in pages])
         synthesis = _milliseconds(lambda: [backend.synthesize(*canvas) for canvas in canvases])
         scatter = _milliseconds(

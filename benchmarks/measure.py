@@ -6,7 +6,7 @@ import json
 import os
 import platform
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +42,16 @@ def seconds(work: Callable[[], object], *, runs: int, warmup: int = 1) -> list[f
         work()
         times.append(time.perf_counter() - start)
     return times[warmup:]
+
+
+def gpu_memory(pids: Collection[int] = ()) -> int:
+    """Bytes that NVML charges to these processes, or this one. In a container that hides them, the whole GPU's."""
+    import pynvml
+
+    pynvml.nvmlInit()
+    handle, wanted = pynvml.nvmlDeviceGetHandleByIndex(0), pids or [os.getpid()]
+    used = [one.usedGpuMemory for one in pynvml.nvmlDeviceGetComputeRunningProcesses(handle) if one.pid in wanted]
+    return sum(used) if used and all(used) else pynvml.nvmlDeviceGetMemoryInfo(handle).used
 
 
 def machine() -> dict[str, Any]:

@@ -26,7 +26,8 @@ def _export(network: nn.Module, inputs: dict[str, tuple[int, int]], output: str)
     """`inputs` gives each input's channels, and its size as a multiple of the graph's unit, or 0 for one value."""
     rows, columns = torch.export.Dim("rows", min=1), torch.export.Dim("columns", min=1)
     examples = [torch.zeros(1, 5 * size or 1, 7 * size or 1, channels).half() for channels, size in inputs.values()]
-    shapes = [{1: size * rows, 2: size * columns} if size > 1 else {1: rows, 2: columns} if size else None for _, size in inputs.values()]  # fmt: skip
+    axes = {0: None, 1: {1: rows, 2: columns}} | {size: {1: size * rows, 2: size * columns} for size in (2, 4)}
+    shapes = [axes[size] for _, size in inputs.values()]
     for noisy in ("torch.onnx", "onnxscript", "onnx_ir"):
         logging.getLogger(noisy).setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):

@@ -44,11 +44,11 @@ def doubled(inside: Tensor | None) -> Tensor | None:
     return None if inside is None else functional.interpolate(inside, scale_factor=2.0)
 
 
-def conv(inputs: int, outputs: int, size: int, gain: float = 1.0) -> nn.Conv2d:
-    layer = nn.Conv2d(inputs, outputs, size, padding=size // 2)
+def conv(inputs: int, outputs: int, size: int, gain: float = 1.0, *, bias: bool = True) -> nn.Conv2d:
+    layer = nn.Conv2d(inputs, outputs, size, padding=size // 2, bias=bias)
     nn.init.normal_(layer.weight, std=gain / (size * inputs**0.5))
-    assert layer.bias is not None
-    nn.init.zeros_(layer.bias)
+    if layer.bias is not None:
+        nn.init.zeros_(layer.bias)
     return layer
 
 
@@ -59,10 +59,10 @@ def per_channel(channels: int, value: float = 0.0) -> nn.Parameter:
 class Block(nn.Module):
     """A residual block. Its input must be zero outside the image, and its output is."""
 
-    def __init__(self, channels: int, hidden: int) -> None:
+    def __init__(self, channels: int, hidden: int, *, bias: bool = True) -> None:
         super().__init__()
         self.spatial = conv(channels, hidden, 3, gain=2.0)
-        self.mix = conv(hidden, channels, 1, gain=0.02)
+        self.mix = conv(hidden, channels, 1, gain=0.02, bias=bias)
 
     def forward(self, features: Tensor, inside: Tensor | None) -> Tensor:
         return masked(features + self.mix(functional.silu(self.spatial(features))), inside)

@@ -92,21 +92,23 @@ class ScaleNetwork(nn.Module):
 
 
 class Synthesis(nn.Module):
+    """Its 1x1 convolutions have no bias, so they keep the gutter at zero without a mask."""
+
     halo = 4  # In latents: how far a pixel's latents reach.
 
     def __init__(self) -> None:
         super().__init__()
-        self.stem = conv(LATENT_CHANNELS, WIDE, 1)
-        self.coarse = nn.ModuleList(Block(WIDE, WIDE) for _ in range(2))
-        self.up = conv(LATENT_CHANNELS + WIDE, 4 * NARROW, 1, gain=0.0)
-        self.fine = nn.ModuleList(Block(NARROW, NARROW) for _ in range(2))
+        self.stem = conv(LATENT_CHANNELS, WIDE, 1, bias=False)
+        self.coarse = nn.ModuleList(Block(WIDE, WIDE, bias=False) for _ in range(2))
+        self.up = conv(LATENT_CHANNELS + WIDE, 4 * NARROW, 1, gain=0.0, bias=False)
+        self.fine = nn.ModuleList(Block(NARROW, NARROW, bias=False) for _ in range(2))
         self.head = conv(NARROW, BLOCK_CHANNELS, 3, gain=0.0)
 
     def forward(self, latents: Tensor, inside: Tensor | None = None) -> Tensor:
-        features = masked(self.stem(latents), inside)
+        features = self.stem(latents)
         for block in self.coarse:
             features = block(features, inside)
-        features = unfold(masked(self.up(torch.cat([latents.to(features.dtype), features], 1)), inside), 2)
+        features = unfold(self.up(torch.cat([latents.to(features.dtype), features], 1)), 2)
         inside_fine = doubled(inside)
         for block in self.fine:
             features = block(features, inside_fine)

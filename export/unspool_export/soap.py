@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 MOMENTUM, VARIANCE_DECAY, COVARIANCE_DECAY = 0.95, 0.99, 0.96
-WEIGHT_DECAY = 0.01
+WEIGHT_DECAY = 0.02
 VECTOR_RATE = 2.0  # Biases and gains are larger than weights, so they take larger steps.
 
 

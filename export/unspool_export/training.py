@@ -96,9 +96,9 @@ def train(
                 break
             optimizer.rate.fill_(schedule.rate(progress.steps, progress.seconds))
             step()
-            if fresh_steps < 64 or fresh_steps % 4 == 0:
+            if fresh_steps < 64 or fresh_steps % 8 == 0:
                 observe()
-            if fresh_steps % 32 == 16 or progress.steps == 4:
+            if fresh_steps % (32 if progress.steps < 2000 else 64) == 16 or progress.steps == 4:
                 optimizer.refresh(wait=progress.steps < 100)
             progress.steps, progress.seconds = progress.steps + 1, time.monotonic() - began
             done = min(1.0, schedule.fraction_done(progress.steps, progress.seconds))

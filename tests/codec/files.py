@@ -3,6 +3,8 @@
 import struct
 import zlib
 
+import numpy as np
+
 from unspool.codec import bitstream
 from unspool.devices import to_host
 
@@ -20,6 +22,17 @@ def resealed(data):
     if 0 <= end <= len(data) - 4:
         struct.pack_into("<I", data, end, zlib.crc32(data[:end]))
     return bytes(data)
+
+
+def hostile(data, seed):
+    """Valid checksums around tiles of random, zero or all-one bytes."""
+    random, lanes = np.random.default_rng(seed), 2 ** (seed // 2 % 6)
+    fill = [random.bytes, bytes, lambda size: b"\xff" * size][seed % 3]
+
+    def tiles(originals):
+        return [fill(4 * lanes + int(random.choice([0, 1, 50, 20_000]))) for _ in originals]
+
+    return rewritten(data, tiles, lanes=lanes, step=int(random.integers(-2048, 2049)))
 
 
 def symbols(codec, data):

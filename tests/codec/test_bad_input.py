@@ -5,7 +5,7 @@ import struct
 import numpy as np
 import pytest
 
-from tests.codec.files import resealed, rewritten
+from tests.codec.files import hostile, resealed, rewritten
 from tests.pictures import largest_difference, photograph
 from unspool import Codec, InputError, SetupError
 from unspool.codec import load_checkpoint
@@ -54,14 +54,8 @@ def test_a_bad_file_is_named_and_the_next_call_works(codec, data, spoil, message
 
 @pytest.mark.parametrize("seed", range(12))
 def test_hostile_tiles_with_valid_checksums(codec, data, seed):
-    """`make sanitize` runs this under compute-sanitizer."""
-    random = np.random.default_rng(seed)
-    fill = [random.bytes, bytes, lambda size: b"\xff" * size][seed % 3]
-    lanes, step = 2 ** (seed % 6), int(random.integers(-2048, 2049))
-    sizes = 4 * lanes + random.choice([0, 1, 50, 20_000], 2)
-    hostile = rewritten(data, lambda _: [fill(int(size)) for size in sizes], lanes=lanes, step=step)
     with pytest.raises(InputError, match="valid stream"):
-        codec.decode_batch([data, hostile])
+        codec.decode_batch([data, hostile(data, seed)])
 
 
 def test_an_extreme_file_does_not_touch_its_neighbours(codec, data):

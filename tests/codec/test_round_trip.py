@@ -46,6 +46,12 @@ def test_strided_and_device_arrays_encode_as_their_copies(codec):
     assert codec.encode(view) == codec.encode(view.copy()) == codec.encode(array_module(codec.device).asarray(view))
 
 
+def test_a_batch_encodes_as_its_images_do(codec):
+    images = [photograph(70, 530), photograph(9, 9)[..., 0], np.dstack([photograph(40, 50, 1)] * 2).astype(np.uint16)]
+    repeats = 15 if codec.device == "gpu" else 1  # Enough for a group of tiles to end inside an image.
+    assert codec.encode_batch(images * repeats, 2) == [codec.encode(image, 2) for image in images] * repeats
+
+
 def test_size_and_fidelity_rise_with_fractional_quality(codec):
     image = photograph(192, 256)
     files = [codec.encode(image, quality) for quality in (1, 1.5, 2.25, 3, 4.5, 6)]

@@ -12,7 +12,7 @@ from unspool_export.layers import fold, unfold
 SMALL = ("--batch-size", 2, "--crop", 64, "--no-compile")
 
 
-def test_the_checkpoint_does_what_the_pytorch_networks_do():
+def test_the_checkpoint_does_what_the_pytorch_networks_do(monkeypatch):
     codec, image = Codec(device="cpu"), photograph(256, 256)
     networks = checkpoints.restore(codec.checkpoint)
     blocks = fold(torch.from_numpy(image).permute(2, 0, 1)[None] / 255 - 0.5, 8)
@@ -20,7 +20,7 @@ def test_the_checkpoint_does_what_the_pytorch_networks_do():
         coded = networks.encode(blocks, torch.full((1, 1, 1, 1), codec.checkpoint.step(4) / STEP_OCTAVE))
         expected = (unfold(networks.decode(coded), 8)[0].permute(1, 2, 0) + 0.5).clamp(0, 1).numpy() * 255
         bits = objective.gaussian_bits(coded.residual, coded.log_scale).sum().item()
-    codec._encoder._rounding = np.full_like(codec.checkpoint.rounding, 0.5)
+    monkeypatch.setattr(codec.checkpoint, "rounding", np.full_like(codec.checkpoint.rounding, 0.5))
     data = codec.encode(image, 4)
     assert psnr(image, codec.decode(data)) == pytest.approx(psnr(image, expected), abs=0.05)
     assert 8 * len(data) == pytest.approx(bits, rel=0.15)

@@ -5,6 +5,8 @@ from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import NamedTuple, Protocol, TypeAlias
 
+import numpy as np
+
 from unspool.codec.layout import Page, Plan, Tiles
 from unspool.devices import Array, to_host
 from unspool.errors import InputError
@@ -35,23 +37,27 @@ def check_streams(faults: Array, plan: Plan) -> None:
 class Backend(Protocol):
     xp: ModuleType
     batch_latents: int  # How many latents to plan together.
+    tiles_at_once: int  # How many tiles to encode together.
 
     def active(self) -> AbstractContextManager[object]:
         """Hold the device for one call, whose results are finished when the block ends."""
 
-    def analyse(self, blocks: Array, log_step: float) -> Array:
-        """[2 * rows, 2 * columns, 192] -> [rows, columns, channels]"""
+    def analyse(self, image: Array, window: tuple[slice, slice], bands: range, ranges: np.ndarray, step: int) -> Array:
+        """One plane's latents in a window of pixels, in the corner of an array that the next call may overwrite."""
 
-    def hyper_analyse(self, latents: Array, log_step: float) -> Array:
-        """[4 * rows, 4 * columns, channels] -> [rows, columns, hyper channels]"""
+    def hyper_analyse(self, latents: Array, step: int) -> Array:
+        """A tile's latents -> [cells, hyper channels]"""
 
     def predict(self, tiles: Tiles, hyper: Array) -> tuple[Array, Array]:
         """Each latent's table and mean, from int8 [cells, hyper channels]."""
 
+    def quantize(self, latents: Array, tables: Array, means: Array, step: int) -> tuple[Array, Array]:
+        """The symbols, rounded with a lean towards the cheaper one, and whether any latent was not finite."""
+
     def encode_tiles(self, tiles: Tiles, hyper: Array, symbols: Array, tables: Array) -> list[bytes]: ...
 
     def pages(self, plan: Plan, *, single: bool = False) -> list[Page]:
-        """Pack the plan's canvas and cut it into pages that suit the device."""
+        """Place the plan on a canvas of its own, and cut that into pages that suit the device."""
 
     def decode_tiles(self, plan: Plan) -> Symbols: ...
 

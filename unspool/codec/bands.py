@@ -20,9 +20,9 @@ def value_ranges(image: Array) -> np.ndarray:
     return np.stack([to_host(image.min(0).min(0)), to_host(image.max(0).max(0))], 1).astype(int)
 
 
-def unit_plane(image: Array, bands: range, ranges: np.ndarray) -> Array:
+def unit_plane(image: np.ndarray, bands: range, ranges: np.ndarray) -> np.ndarray:
     """One band group as float32 H,W,3 in -0.5..0.5."""
-    plane = np.empty_like(image, np.float32, "C", shape=(*image.shape[:2], 3))
+    plane = np.empty((*image.shape[:2], 3), np.float32)
     for channel in range(3):
         band = bands[channel % len(bands)]
         low, high = ranges[band].tolist()

@@ -8,7 +8,7 @@ import numpy as np
 from unspool.codec.backend import Backend, Synthesize, check_streams
 from unspool.codec.bitstream import LATENT_PIXELS, Header
 from unspool.codec.checkpoint import check_size, load_checkpoint
-from unspool.codec.encoder import Encoder
+from unspool.codec.encoder import Encoder, check_image
 from unspool.codec.layout import CANVAS_COLUMNS, Page, Plan
 from unspool.devices import Array, resolve_device, to_host
 from unspool.errors import InputError
@@ -16,7 +16,7 @@ from unspool.limits import check_limit, limit
 from unspool.sources import Source, check_region, source_name
 
 Regions = Sequence[Sequence[int] | None] | None
-MAX_PLAN_IMAGES = 512
+PLAN_PIECES = 512
 
 
 class Codec:
@@ -51,12 +51,22 @@ class Codec:
 
     def encode(self, image: Array, quality: float = 3) -> bytes:
         """Encode a uint8 or uint16 image, H,W or H,W,C, at a quality from 1.0 to 6.0."""
-        if hasattr(image, "__array_interface__") or (
-            self.device == "cpu" and hasattr(image, "__cuda_array_interface__")
-        ):
-            image = to_host(image)
+        return self.encode_batch([image], quality, ["The image"])[0]
+
+    def encode_batch(
+        self, images: Sequence[Array], quality: float = 3, names: Sequence[str] | None = None
+    ) -> list[bytes]:
+        """The files that `encode` gives, sooner on a GPU. `names` are for error messages."""
+        _check_batch(len(images), names=names)
+        arrays = [self._as_array(image) for image in images]
+        for index, array in enumerate(arrays):
+            check_image(array, f"Image {index}" if names is None else names[index])
         with self._backend.active():
-            return self._encoder.encode(image, quality)
+            return self._encoder.encode(arrays, quality)
+
+    def _as_array(self, image: Array) -> Array:
+        on_host, on_gpu = hasattr(image, "__array_interface__"), hasattr(image, "__cuda_array_interface__")
+        return to_host(image) if on_host or (on_gpu and self.device == "cpu") else image
 
     def decode(self, data: Source, region: Sequence[int] | None = None) -> Array:
         """Decode a file, or only its (top, left, height, width), to the shape and type that went in."""
@@ -111,10 +121,7 @@ class Codec:
         """Plan lazily, so that the GPU decodes one plan while the host parses the next."""
         if isinstance(sources, str | bytes | bytearray | memoryview | os.PathLike):
             raise InputError("A batch is a list of files; use decode for one file.")
-        check_limit("batch", len(sources), "The batch")
-        for kind, given in (("regions", regions), ("names", names)):
-            if given is not None and len(given) != len(sources):
-                raise InputError(f"There are {len(sources)} files and {len(given)} {kind}; give one for each file.")
+        _check_batch(len(sources), regions=regions, names=names)
         most_pixels, most_bands = limit("pixels"), limit("bands")
         plan = Plan(self.checkpoint.halo)
         for index, source in enumerate(sources):
@@ -124,8 +131,14 @@ class Codec:
             if region[2] * region[3] * header.bands > most_pixels or header.bands > most_bands:
                 check_size(region[2], region[3], header.bands, stream.name)
             plan.add(stream, region)
-            if latents and (plan.tiles.latents >= latents or len(plan.images) >= MAX_PLAN_IMAGES):
+            plan.ends_batch = index == len(sources) - 1
+            if plan.ends_batch or (latents and (plan.tiles.latents >= latents or len(plan.unplaced) >= PLAN_PIECES)):
                 yield plan
                 plan = Plan(self.checkpoint.halo)
-        if plan.images:
-            yield plan
+
+
+def _check_batch(count: int, **options: Sequence[object] | None) -> None:
+    check_limit("batch", count, "The batch")
+    for kind, given in options.items():
+        if given is not None and len(given) != count:
+            raise InputError(f"There are {count} files and {len(given)} {kind}; give one for each file.")

@@ -10,10 +10,11 @@ import numpy as np
 
 from unspool.codec import rans
 from unspool.codec.backend import LATENT_BOUND, Symbols, Synthesize, check_streams
-from unspool.codec.bitstream import LATENT_PIXELS, STEP_OCTAVE
+from unspool.codec.bands import unit_plane
+from unspool.codec.bitstream import CELL_LATENTS, LATENT_PIXELS, STEP_OCTAVE
 from unspool.codec.checkpoint import Checkpoint
 from unspool.codec.entropy_model import FIXED_POINT_BITS
-from unspool.codec.layout import Page, Piece, Plan, Tile, Tiles
+from unspool.codec.layout import Canvas, Page, Piece, Plan, Tile, Tiles
 from unspool.codec.runtimes import cpu_session
 
 PAGE_COLUMNS = 24  # With the checkpoint's canvas rows, this bounds the latents of one page.
@@ -21,7 +22,7 @@ PAGE_COLUMNS = 24  # With the checkpoint's canvas rows, this bounds the latents 
 
 class CpuBackend:
     xp = np
-    batch_latents = 1  # Batching gains nothing here, and an image alone needs no padding.
+    batch_latents = tiles_at_once = 1  # Batching gains nothing here, and an image alone needs no padding.
 
     def __init__(self, checkpoint: Checkpoint, synthesize: Synthesize | None) -> None:
         self._checkpoint, self._entropy = checkpoint, checkpoint.entropy
@@ -38,19 +39,36 @@ class CpuBackend:
     def _run_synthesis(self, latents: np.ndarray, inside: np.ndarray) -> np.ndarray:
         return self._session(self._checkpoint.synthesis_path).run(None, {"latents": latents, "inside": inside})[0]
 
-    def _run_encoder(self, session: Any, features: np.ndarray, latent_size: int, log_step: float) -> np.ndarray:
+    def _run_encoder(self, session: Any, features: np.ndarray, latent_size: int, step: int) -> np.ndarray:
         inputs = {
             "features": np.ascontiguousarray(features[None], np.float16),
             "inside": np.ones((1, features.shape[0] // latent_size, features.shape[1] // latent_size, 1), np.float16),
-            "log_step": np.full((1, 1, 1, 1), log_step, np.float16),
+            "log_step": np.full((1, 1, 1, 1), step / STEP_OCTAVE, np.float16),
         }
         return session.run(None, {tensor.name: inputs[tensor.name] for tensor in session.get_inputs()})[0][0]
 
-    def analyse(self, blocks: np.ndarray, log_step: float) -> np.ndarray:
-        return self._run_encoder(self._session(self._checkpoint.analysis_path), blocks, 2, log_step)
+    def analyse(
+        self, image: np.ndarray, window: tuple[slice, slice], bands: range, ranges: np.ndarray, step: int
+    ) -> np.ndarray:
+        plane = unit_plane(_padded(image[window], LATENT_PIXELS), bands, ranges)
+        squares = plane.reshape(plane.shape[0] // 8, 8, -1, 24).transpose(0, 2, 1, 3)
+        blocks = squares.reshape(*squares.shape[:2], -1)
+        return self._run_encoder(self._session(self._checkpoint.analysis_path), blocks, 2, step)
 
-    def hyper_analyse(self, latents: np.ndarray, log_step: float) -> np.ndarray:
-        return self._run_encoder(self._session(self._checkpoint.hyper_analysis_path), latents, 1, log_step)
+    def hyper_analyse(self, latents: np.ndarray, step: int) -> np.ndarray:
+        session = self._session(self._checkpoint.hyper_analysis_path)
+        cells = self._run_encoder(session, _padded(latents, CELL_LATENTS), 1, step)
+        return cells.reshape(-1, cells.shape[2])
+
+    @np.errstate(invalid="ignore")
+    def quantize(
+        self, latents: np.ndarray, tables: np.ndarray, means: np.ndarray, step: int
+    ) -> tuple[np.ndarray, np.bool_]:
+        residual = (latents.astype(np.float32) - means) / self._entropy.steps(step / STEP_OCTAVE)
+        distance, rounding = np.minimum(np.abs(residual), 32766), self._checkpoint.rounding
+        threshold = rounding[tables, distance.astype(np.int32).clip(0, rounding.shape[1] - 1)]
+        symbols = np.copysign(np.floor(distance + (1 - threshold)), residual).astype(np.int16)
+        return symbols, ~np.isfinite(residual).all()
 
     def _predict_tile(self, tile: Tile, hyper: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         features = hyper.reshape(*tile.cells, -1).astype(np.float32)
@@ -97,15 +115,15 @@ class CpuBackend:
         return symbols
 
     def pages(self, plan: Plan, *, single: bool = False) -> list[Page]:
-        plan.pack(plan.widest)
-        fitting = max(3 * plan.halo, self._checkpoint.canvas_rows * PAGE_COLUMNS // plan.widest)
-        tallest = plan.rows if single else fitting
-        return list(plan.pages(range(1, tallest + 1), plan.widest))
+        canvas = Canvas(plan.widest, plan.halo)
+        canvas.place(plan)
+        fitting = max(3 * plan.halo, self._checkpoint.canvas_rows * PAGE_COLUMNS // canvas.columns)
+        return list(canvas.pages(range(1, (canvas.rows if single else fitting) + 1)))
 
     def gather(self, plan: Plan, symbols: Symbols, page: Page) -> tuple[np.ndarray, np.ndarray]:
         latents = np.zeros((1, page.rows, page.columns, self._entropy.latent_channels), np.float16)
         inside = np.zeros((1, page.rows, page.columns, 1), np.float16)
-        for piece in plan.pieces:
+        for piece in map(Piece._make, plan.pieces):
             rows = range(max(piece.canvas_top, page.top), min(piece.canvas_top + piece.rows, page.top + page.rows))
             if not rows:
                 continue
@@ -119,7 +137,7 @@ class CpuBackend:
 
     def scatter(self, plan: Plan, page: Page, blocks: np.ndarray, output: np.ndarray) -> None:
         values = blocks[0].astype(np.float32)
-        for piece in plan.pieces:
+        for piece in map(Piece._make, plan.pieces):
             _write_pixels(values, piece, page, output.view(f"u{piece.sample_bytes}"))
 
     def views(self, plan: Plan, output: np.ndarray) -> list[np.ndarray]:
@@ -134,6 +152,10 @@ class CpuBackend:
                 self.scatter(plan, page, self.synthesize(*self.gather(plan, symbols, page)), output)
             images += self.views(plan, output)
         return images
+
+
+def _padded(array: np.ndarray, multiple: int) -> np.ndarray:
+    return np.pad(array, [*((0, -side % multiple) for side in array.shape[:2]), (0, 0)], "edge")
 
 
 def _latents(tile: Tile) -> slice:

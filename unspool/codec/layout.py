@@ -8,7 +8,7 @@ gives each image the pixels it has alone. Wide images are cut into pieces, and t
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -89,14 +89,17 @@ class Tiles(list[Tile]):
 
     @functools.cached_property
     def table(self) -> np.ndarray:
-        return _table(self)
+        return as_table(self)
 
 
-def _table(rows: Sequence[tuple[int, ...]]) -> np.ndarray:
-    return np.fromiter(itertools.chain.from_iterable(rows), np.int64).reshape(len(rows), -1)
+def as_table(rows: Sequence[tuple[int, ...]]) -> np.ndarray:
+    """The rows' numbers end to end, as the kernels read them."""
+    return np.fromiter(itertools.chain.from_iterable(rows), np.int64)
 
 
 class Plan:
+    """Files that are entropy-decoded together, into one output buffer."""
+
     def __init__(self, halo: int) -> None:
         self.halo = halo
         self.tiles = Tiles()
@@ -104,9 +107,11 @@ class Plan:
         self.owners: list[str] = []  # and the name of its file
         self.images: list[tuple[int, tuple[int, ...], np.dtype]] = []  # start in the output, shape, dtype
         self.output_size = 0
-        self.pieces: list[Piece] = []
-        self.rows = 0
-        self._unplaced: list[tuple[int, ...]] = []
+        self.unplaced: list[tuple[int, ...]] = []  # pieces without their first two fields
+        self.pieces: list[tuple[int, ...]] = []  # plain tuples, which are faster to make than a Piece
+        self.canvas_rows = range(0)
+        self.ends_batch = False
+        self.uploaded: Any = None  # for the GPU's copy
 
     def add(self, stream: Bitstream, region: Region) -> None:
         header = stream.header
@@ -132,7 +137,7 @@ class Plan:
             ranges = header.ranges[2 * band : 2 * (band + group)] * (3 // group)
             for start, span in self._cuts(left, width, end_column - first_column):
                 first, end = self._reach(start, span, all_columns)
-                self._unplaced.append((
+                self.unplaced.append((
                     end_row - first_row, end - first,
                     first_row - tile_rows[0] * side, first - tile_columns[0] * side,
                     first_tile, len(tile_columns), side,
@@ -157,35 +162,40 @@ class Plan:
 
     @property
     def widest(self) -> int:
-        return max(piece[1] for piece in self._unplaced)
+        return max(piece[1] for piece in self.unplaced)
 
-    def pack(self, columns: int) -> None:
-        """Put the pieces on shelves, tallest first, each on the first shelf with room."""
-        shelves: list[list[int]] = []  # top, columns used
-        self.pieces, self.rows = [], -1
-        for piece in sorted(self._unplaced, reverse=True):
+
+class Canvas:
+    """Shelves of pieces, cut into pages from the top while more are added at the bottom."""
+
+    def __init__(self, columns: int, halo: int) -> None:
+        self.columns, self.halo = columns, halo
+        self.rows = -1
+        self.done = 0  # rows that pages have covered
+        self._last_shelf: list[list[int]] = []
+
+    def place(self, plan: Plan) -> None:
+        """Shelve the pieces, tallest first, each on the first shelf with room."""
+        shelves = self._last_shelf  # top, height, columns used
+        first_row, plan.pieces = shelves[0][0] if shelves else 0, []
+        for piece in sorted(plan.unplaced, reverse=True):
             for shelf in shelves:
-                if shelf[1] + piece[1] <= columns:
+                if shelf[2] + piece[1] <= self.columns and piece[0] <= shelf[1]:
                     break
             else:
-                shelf = [self.rows + 1, 0]
+                shelf = [self.rows + 1, piece[0], 0]
                 shelves.append(shelf)
                 self.rows += piece[0] + 1
-            self.pieces.append(Piece._make((*shelf, *piece)))
-            shelf[1] += piece[1] + 1
-        self._piece_table = _table(self.pieces)
+            plan.pieces.append((shelf[0], shelf[2], *piece))
+            shelf[2] += piece[1] + 1
+        self._last_shelf, plan.canvas_rows = shelves[-1:], range(first_row, self.rows)
 
-    def pieces_on(self, page: Page) -> np.ndarray:
-        """The table of the pieces that the page shows part of."""
-        tops, rows = self._piece_table[:, 0], self._piece_table[:, 2]
-        return self._piece_table[(tops < page.top + page.rows) & (tops + rows > page.top)]
-
-    def pages(self, heights: Sequence[int], columns: int) -> Iterator[Page]:
-        """Cover the canvas with pages of the given heights, which are in rising order."""
-        done = 0
-        while done < self.rows:
-            top = max(0, done - self.halo)
+    def pages(self, heights: Sequence[int], *, final: bool = True) -> Iterator[Page]:
+        """The next pages, of the given heights in rising order. Unless `final`, only those that cannot change."""
+        while self.done < self.rows:
+            top = max(0, self.done - self.halo)
+            if not final and top + heights[-1] > self._last_shelf[0][0]:
+                return
             rows = next((height for height in heights if top + height >= self.rows), heights[-1])
-            end = self.rows if top + rows >= self.rows else top + rows - self.halo
-            yield Page(top, rows, columns, done, end)
-            done = end
+            start, self.done = self.done, self.rows if top + rows >= self.rows else top + rows - self.halo
+            yield Page(top, rows, self.columns, start, self.done)

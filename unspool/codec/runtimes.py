@@ -19,7 +19,6 @@ from unspool.errors import SetupError
 
 Shape: TypeAlias = tuple[int, ...]
 Profile: TypeAlias = dict[str, tuple[Shape, Shape, Shape]]  # each input's smallest, usual and largest shape
-InputShapes: TypeAlias = tuple[tuple[str, Shape], ...]
 
 
 def cpu_session(path: Path) -> Any:
@@ -157,10 +156,10 @@ class Engine:
         # Activations are sized for each call and not for the largest shape, which may be a hundred times as large.
         self._config = trt.ExecutionContextAllocationStrategy.USER_MANAGED
         self._kernels = None
-        if hasattr(trt, "DynamicShapesKernelSpecializationStrategy"):
-            strategies = trt.DynamicShapesKernelSpecializationStrategy
+        if hasattr(trt, "IRuntimeCache"):
             self._config = engine.create_runtime_config()
             self._config.set_execution_context_allocation_strategy(trt.ExecutionContextAllocationStrategy.USER_MANAGED)
+            strategies = trt.DynamicShapesKernelSpecializationStrategy
             self._config.dynamic_shapes_kernel_specialization_strategy = strategies.EAGER if eager else strategies.LAZY
             self._kernels = self._config.create_runtime_cache()
             if kernels:
@@ -179,47 +178,77 @@ class Engine:
     def compiled_kernels(self) -> bytes:
         return b"" if self._kernels is None else bytes(self._kernels.serialize())
 
-    def run(self, inputs: dict[str, Array]) -> dict[str, Array]:
+    def allocate(self, shapes: dict[str, Shape]) -> tuple[dict[str, Array], Array]:
+        """Set the inputs' shapes, and return room for the outputs and for the activations."""
         import cupy
 
         context = self._context
-        arrays = {name: cupy.ascontiguousarray(inputs[name], dtype) for name, (dtype, _) in self.inputs.items()}
-        shapes = {name: array.shape for name, array in arrays.items()}
         if shapes != self._shapes:
             self._shapes = {}
-            for name, shape in shapes.items():
-                if not context.set_input_shape(name, shape):
-                    raise ValueError(f"{name} has shape {shape}, outside the engine's {self.shape_limits(name)}.")
+            for name in self.inputs:
+                if not context.set_input_shape(name, shapes[name]):
+                    raise ValueError(f"{name} has shape {shapes[name]}; the engine takes {self.shape_limits(name)}.")
             self._shapes, self._workspace_size = shapes, context.update_device_memory_size_for_shapes()
         outputs = {
             name: cupy.empty(tuple(context.get_tensor_shape(name)), dtype) for name, (dtype, _) in self.outputs.items()
         }
-        workspace = cupy.empty(max(self._workspace_size, 256), np.uint8)
-        context.set_device_memory(workspace.data.ptr, workspace.size)
-        for name, array in (arrays | outputs).items():
-            context.set_tensor_address(name, array.data.ptr)
-        if not context.execute_async_v3(cupy.cuda.get_current_stream().ptr):
+        return outputs, cupy.empty(max(self._workspace_size, 256), np.uint8)
+
+    def enqueue(self, tensors: dict[str, Array], workspace: Array) -> None:
+        import cupy
+
+        self._context.set_device_memory(workspace.data.ptr, workspace.size)
+        for name in (*self.inputs, *self.outputs):
+            self._context.set_tensor_address(name, tensors[name].data.ptr)
+        if not self._context.execute_async_v3(cupy.cuda.get_current_stream().ptr):
             raise _unusable("run an engine")
+
+    def run(self, inputs: dict[str, Array]) -> dict[str, Array]:
+        import cupy
+
+        arrays = {name: cupy.ascontiguousarray(inputs[name], dtype) for name, (dtype, _) in self.inputs.items()}
+        outputs, workspace = self.allocate({name: array.shape for name, array in arrays.items()})
+        self.enqueue(arrays | outputs, workspace)
         return outputs
 
 
-def fixed_shape_engine(path: Path, *choices: InputShapes) -> Engine:
-    """An engine for a few sets of input shapes, ready for all of them and tuned for the last."""
+def fixed_shape_engine(path: Path, shapes: dict[str, Shape]) -> Engine:
+    """An engine for one set of shapes, with its kernels compiled. It is a third faster than one for a range."""
     import cupy
 
-    profile: Profile = {}
-    for name, usual in choices[-1]:
-        axes = list(zip(*(dict(shapes)[name] for shapes in choices), strict=True))
-        profile[name] = (tuple(map(min, axes)), usual, tuple(map(max, axes)))
-    plan = cached_plan(path, profile)
+    plan = cached_plan(path, {name: (shape, shape, shape) for name, shape in shapes.items()})
 
     @functools.cache
     def warmed(kernels: bytes | None) -> Engine:
         engine = Engine(plan, eager=True, kernels=kernels)
-        for shapes in reversed(choices):
-            engine.run({name: cupy.zeros(shape, np.float16) for name, shape in shapes})
+        engine.run({name: cupy.zeros(shape, np.float16) for name, shape in shapes.items()})
         cupy.cuda.get_current_stream().synchronize()
         return engine
 
-    compiled = cached_file((plan.name, choices), ".kernels", lambda: warmed(None).compiled_kernels())
+    compiled = cached_file([plan.name], ".kernels", lambda: warmed(None).compiled_kernels())
     return warmed(None if warmed.cache_info().currsize else compiled.read_bytes())
+
+
+class CapturedEngine:
+    """A small engine with buffers of its own, as a CUDA graph: enqueueing its layers takes longer than they run."""
+
+    def __init__(self, path: Path, shapes: dict[str, Shape]) -> None:
+        import cupy
+
+        self._engine = fixed_shape_engine(path, shapes)
+        self.inputs = {name: cupy.zeros(shape, np.float16) for name, shape in shapes.items()}
+        outputs, self._workspace = self._engine.allocate(shapes)
+        [self.output] = outputs.values()
+        self._engine.enqueue(self.inputs | outputs, self._workspace)
+        cupy.cuda.get_current_stream().synchronize()
+        with cupy.cuda.Stream(non_blocking=True) as stream:
+            stream.begin_capture()
+            try:
+                self._engine.enqueue(self.inputs | outputs, self._workspace)
+            finally:
+                self._graph = stream.end_capture()
+
+    def run(self) -> Array:
+        """Run on the current stream. The next call overwrites the result."""
+        self._graph.launch()
+        return self.output

@@ -5,7 +5,7 @@ constexpr u32 LOWEST_STATE = 1u << 24;
 constexpr int RUN = 8;
 
 struct Tables {
-  const uint4* summaries;  // first entry, escape entry, frequency of zero, unused
+  const uint4* summaries;  // first entry, escape entry, frequency of 0, frequencies of 1 and -1 unless they are escapes
   const u32* entries;
   const u16* shortcuts;
 };
@@ -52,10 +52,17 @@ __device__ inline void decode_run(const u8* coded, u32 last, u32& cursor, u32& s
       int symbol = 0;
       // Most steps are all zeros and need no new byte.
       if (__any_sync(WARP, active && (slot >= summary[k].z || next < LOWEST_STATE))) {
-        u32 place = __ldg(tables.shortcuts + table[k] * 256 + (slot >> 8));
-        const u32* entries = tables.entries + summary[k].x;
-        u32 entry = __ldg(entries + place);
-        while (slot >= (entry & 0xffff) + (entry >> 16)) entry = __ldg(entries + ++place);
+        const u32 zero_end = summary[k].z, one_end = zero_end + (summary[k].w & 0xffff);
+        u32 place = (slot >= zero_end) + (slot >= one_end);
+        u32 entry = place == 0 ? zero_end << 16
+                  : place == 1 ? zero_end | summary[k].w << 16
+                               : one_end | summary[k].w & 0xffff0000;
+        if (slot >= one_end + (summary[k].w >> 16)) {
+          place = __ldg(tables.shortcuts + table[k] * 256 + (slot >> 8));
+          const u32* entries = tables.entries + summary[k].x;
+          entry = __ldg(entries + place);
+          while (slot >= (entry & 0xffff) + (entry >> 16)) entry = __ldg(entries + ++place);
+        }
         next = (entry >> 16) * (state >> 16) + slot - (entry & 0xffff);
         symbol = place & 1 ? (int)(place + 1) >> 1 : -(int)(place >> 1);
 
@@ -117,7 +124,7 @@ extern "C" __global__ void __launch_bounds__(32)
 // Write symbols backwards from `cursor`.
 template <typename Symbol>
 __device__ inline void encode_run(u8* coded, u32& cursor, u32& state, const Symbol* symbols, const short* ids,
-                                  int steps, int lanes, Tables tables) {
+                                  int steps, int lanes, Tables tables, const u32* reciprocals) {
   const int lane = threadIdx.x;
   const bool working = lane < lanes;
   const u32 before = (1u << lane) - 1;
@@ -128,7 +135,7 @@ __device__ inline void encode_run(u8* coded, u32& cursor, u32& state, const Symb
   // The first pass only loads.
   for (int top = steps - 1 + RUN; top >= 0; top -= RUN) {
     int symbol[RUN];
-    u32 entry[RUN];
+    u32 entry[RUN], reciprocal[RUN];
     bool escaped[RUN];
 #pragma unroll
     for (int k = 0; k < RUN; ++k) {
@@ -136,6 +143,7 @@ __device__ inline void encode_run(u8* coded, u32& cursor, u32& state, const Symb
       const uint4 summary = __ldg(tables.summaries + coming_table[k]);
       const u32 place = min(summary.x + (symbol[k] > 0 ? 2 * symbol[k] - 1 : -2 * symbol[k]), summary.y);
       entry[k] = __ldg(tables.entries + place);
+      reciprocal[k] = __ldg(reciprocals + place);
       escaped[k] = place == summary.y;
       if (working && top - RUN - k >= 0) {
         coming_symbol[k] = symbols[(top - RUN - k) * lanes + lane];
@@ -148,26 +156,27 @@ __device__ inline void encode_run(u8* coded, u32& cursor, u32& state, const Symb
       const u32 frequency = entry[k] >> 16;
       const bool one = active && state >> 16 >= frequency, two = active && state >> 24 >= frequency;
       const bool escape = active && escaped[k];
-      if (__any_sync(WARP, one || escape)) {
-        const u32 ones = __ballot_sync(WARP, one), twos = __ballot_sync(WARP, two);
-        const u32 escapes = __ballot_sync(WARP, escape);
-        cursor -= __popc(ones) + __popc(twos) + 2 * __popc(escapes);
-        u8* at = coded + cursor + __popc(ones & before) + __popc(twos & before) + 2 * __popc(escapes & before);
-        if (two) *at++ = state >> 8;
-        if (one) *at++ = state;
-        if (escape) at[0] = symbol[k], at[1] = symbol[k] >> 8;
-        state >>= 8 * (one + two);
-      }
-      if (active) state += state / frequency * (0x10000 - frequency) + (entry[k] & 0xffff);
+      const u32 ones = __ballot_sync(WARP, one), twos = __ballot_sync(WARP, two);
+      const u32 escapes = __ballot_sync(WARP, escape);
+      cursor -= __popc(ones) + __popc(twos) + 2 * __popc(escapes);
+      u8* at = coded + (cursor + __popc(ones & before) + __popc(twos & before) + 2 * __popc(escapes & before));
+      if (two) at[0] = state >> 8;
+      if (one) at[two] = state;
+      if (escape) at[one + two] = symbol[k];
+      if (escape) at[one + two + 1] = symbol[k] >> 8;
+      state >>= 8 * (one + two);
+      u32 quotient = __umulhi(state, reciprocal[k]);  // Exact, or one too small.
+      quotient += state - quotient * frequency >= frequency;
+      if (active) state += quotient * (0x10000 - frequency) + (entry[k] & 0xffff);
     }
   }
 }
 
 // Each tile gets `room` bytes, enough for four a symbol, and fills them from the end.
 extern "C" __global__ void __launch_bounds__(32)
-    encode_tiles(const Tile* tiles, const uint4* summaries, const u32* entries, int hyper_channels,
-                 const signed char* hyper, const short* hyper_ids, int channels, const short* symbols, const short* ids,
-                 int room, u8* bytes, int* starts) {
+    encode_tiles(const Tile* tiles, const uint4* summaries, const u32* entries, const u32* reciprocals,
+                 int hyper_channels, const signed char* hyper, const short* hyper_ids, int channels,
+                 const short* symbols, const short* ids, int room, u8* bytes, int* starts) {
   const Tile tile = tiles[blockIdx.x];
   const int lane = threadIdx.x, lanes = tile.lanes;
   const Tables tables{summaries, entries, nullptr};
@@ -175,9 +184,9 @@ extern "C" __global__ void __launch_bounds__(32)
   u32 state = LOWEST_STATE, cursor = room;
   const i64 first = tile.first_latent * channels, first_hyper = tile.first_cell * hyper_channels;
   encode_run(coded, cursor, state, symbols + first, ids + first, (int)(tile.rows * tile.columns) * channels / lanes,
-             lanes, tables);
+             lanes, tables, reciprocals);
   encode_run(coded, cursor, state, hyper + first_hyper, hyper_ids + first_hyper,
-             tile.cell_rows() * tile.cell_columns() * hyper_channels / lanes, lanes, tables);
+             tile.cell_rows() * tile.cell_columns() * hyper_channels / lanes, lanes, tables, reciprocals);
   cursor -= 4 * lanes;
   if (lane < lanes)
     for (int k = 0; k < 4; ++k) coded[cursor + 4 * lane + k] = state >> 8 * k;

@@ -1,0 +1,45 @@
+PYTHON ?= python3
+BIN := .venv/bin
+CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: \([0-9]*\).*/\1/p')
+EXTRA ?= $(if $(CUDA),$(if $(filter 12,$(CUDA)),gpu,gpu-cuda13),server)
+# The GPU extras bring their own TensorRT-RTX. Without a GPU it still builds engines, which the tests check.
+BUILDER := $(if $(filter server,$(EXTRA)),tensorrt-rtx-cu13==1.6.1.120)
+
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: demo test lint bench perf fuzz sanitize
+
+demo: .venv/$(EXTRA).installed
+	$(BIN)/python examples/demo.py
+
+test: .venv/$(EXTRA)-dev.installed
+	$(BIN)/python -m pytest
+
+lint: .venv/$(EXTRA)-dev.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/$(EXTRA)-dev.installed
+	for name in codec tiff video loading serving; do $(BIN)/python -m benchmarks.$$name || exit; done
+
+perf: .venv/$(EXTRA)-dev.installed
+	$(BIN)/python -m benchmarks.perf --install
+
+fuzz: .venv/$(EXTRA)-dev.installed
+	$(BIN)/python -m tests.codec.fuzz_files build/fuzz-files -max_total_time=300
+	$(BIN)/python -m tests.loading.fuzz_shards build/fuzz-shards -max_total_time=300
+
+sanitize: .venv/$(EXTRA)-dev.installed
+	compute-sanitizer --error-exitcode 1 $(BIN)/python -m tests.codec.hostile_on_gpu
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/$(EXTRA).installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[$(EXTRA)]' scikit-image
+	touch $@
+
+.venv/$(EXTRA)-dev.installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[$(EXTRA),dev]' $(BUILDER)
+	touch $@ .venv/$(EXTRA).installed
