@@ -1,22 +1,23 @@
 """Three huge 16-bit RGB TIFFs to one normalized tensor: `read_tiffs` beside the stock DALI pipeline.
 
-    python -m benchmarks.tiff [--height 5000 --width 10000]
+    python -m benchmarks.tiff [inputs] [--height 5000 --width 10000]
 
-Each call is given one file three times, as bytes in host memory. GPU peaks are NVML's used memory above an idle CUDA
-context, result included, so nothing else may use the GPU meanwhile. CPU peaks are the whole process's resident memory.
-Each reader has its own process, so that none inherits another's pools. "DALI bands" streams `read_tiffs`' bands through
-DALI's decoder, with no check for damage.
+The inputs are kept under $TMPDIR for the next run, and `inputs` only writes them. Each call is given one file three
+times, as bytes in host memory. GPU peaks are NVML's used memory above an idle CUDA context, result included. CPU peaks
+are the whole process's resident memory. Each reader has its own process, so that none inherits another's pools.
 """
 
 import argparse
 import gc
+import importlib
 import multiprocessing
 import os
 import tempfile
 import threading
+import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from functools import partial
+from concurrent.futures import ProcessPoolExecutor, wait
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -25,8 +26,7 @@ import psutil
 import tifffile
 
 import unspool
-from benchmarks.measure import save, seconds, spread
-from benchmarks.tiff_dali_bands import DaliBands
+from benchmarks.measure import gpu_memory, save, seconds, spread
 from unspool.devices import array_module, gpu_count, to_host
 
 LAYOUTS: dict[str, dict[str, Any]] = {
@@ -36,7 +36,16 @@ LAYOUTS: dict[str, dict[str, Any]] = {
     "Deflate tiles": {"compression": "zlib", "predictor": True, "tile": (256, 256)},
 }
 FILES = 3
-CHECKED_ROWS = slice(None, None, 97)
+CHECKED_ROWS = slice(None, None, 397)
+
+
+def cached_inputs(height: int = 5000, width: int = 10000) -> Path:
+    folder = Path(tempfile.gettempdir()) / f"unspool-tiff-benchmark-{height}x{width}"
+    if not (folder / "complete").exists():
+        folder.mkdir(exist_ok=True)
+        write_inputs(folder, height, width)
+        (folder / "complete").touch()
+    return folder
 
 
 def write_inputs(folder: Path, height: int, width: int) -> None:
@@ -45,7 +54,7 @@ def write_inputs(folder: Path, height: int, width: int) -> None:
 
     image = np.tile(astronaut().astype(np.uint16) << 8, (-(-height // 512), -(-width // 512), 1))[:height, :width]
     image = image + np.random.default_rng(0).integers(0, 256, image.shape, np.uint8)
-    np.save(folder / "expected.npy", image[CHECKED_ROWS].transpose(2, 0, 1) / 65535)
+    np.save(folder / "expected.npy", image[CHECKED_ROWS].transpose(2, 0, 1) / np.float32(65535))
     for layout, options in LAYOUTS.items():
         tifffile.imwrite(folder / layout, image, photometric="rgb", maxworkers=os.cpu_count(), **options)
 
@@ -77,20 +86,17 @@ def memory_gauge(device: str) -> Callable[[], int]:
         process = psutil.Process()
         return lambda: process.memory_info().rss
     import cupy
-    import pynvml
 
     cupy.cuda.runtime.free(0)  # creates the context
-    pynvml.nvmlInit()
-    handle = pynvml.nvmlDeviceGetHandleByIndex(0)
-    idle = pynvml.nvmlDeviceGetMemoryInfo(handle).used
-    return lambda: pynvml.nvmlDeviceGetMemoryInfo(handle).used - idle
+    idle = gpu_memory()
+    return lambda: gpu_memory() - idle
 
 
 def result_and_peak(work: Callable[[], Any], gauge: Callable[[], int]) -> tuple[Any, int]:
     readings, done = [gauge()], threading.Event()
 
     def watch() -> None:
-        while not done.wait(0.002):
+        while not done.wait(0.005):
             readings.append(gauge())
 
     watcher = threading.Thread(target=watch)
@@ -112,16 +118,19 @@ def release_pools(device: str, reader: str) -> None:
             backend.ReleaseUnusedMemory()
 
 
+@cache
+def file_bytes(path: Path) -> np.ndarray:
+    return np.fromfile(path, np.uint8)
+
+
 def measure_case(
     folder: Path, device: str, reader: str, variant: str, layout: str, gauge: Callable[[], int], runs: int
 ) -> dict[str, Any]:
-    dtype = variant.split()[0]
-    files = [folder / layout if "paths" in variant else np.fromfile(folder / layout, np.uint8)] * FILES
+    dtype: Any = variant.split()[0]
+    files: list[Any] = [folder / layout if "paths" in variant else file_bytes(folder / layout)] * FILES
     read: Callable[[Any], Any]
     if reader == "unspool":
         read = partial(unspool.read_tiffs, dtype=dtype, device=device)
-    elif reader == "DALI bands":
-        read = DaliBands(device)
     else:
         read = stock_reader(device, dynamic=reader == "stock dynamic")
 
@@ -131,12 +140,14 @@ def measure_case(
             array_module("gpu").cuda.Device().synchronize()
         return result
 
+    start = time.perf_counter()
     result, peak = result_and_peak(work, gauge)
+    first = time.perf_counter() - start
     batch = array_module("gpu" if device == "gpu" else "cpu").asarray(result)
     error = np.abs(to_host(batch[:, :, CHECKED_ROWS]) - np.load(folder / "expected.npy")).max()
     result_bytes = batch.nbytes
     del result, batch
-    times = seconds(work, runs=runs, warmup=0)
+    times = seconds(work, runs=runs, warmup=0) or [first]
     peak = max(peak, gauge())  # GPU pools keep whatever the later calls added
     if device == "gpu" and peak < result_bytes:
         raise ValueError("the peak is below the result's size, so NVML's first GPU is not the one in use")
@@ -146,14 +157,22 @@ def measure_case(
         "peak_gb": round(peak / 1e9, 3),
         "inputs_in_memory_gb": 0 if "paths" in variant else round((folder / layout).stat().st_size / 1e9, 3),
         "result_gb": round(result_bytes / 1e9, 3),
-        "ms": spread([1000 * time for time in times]),
+        "ms": spread([1000 * each for each in times]),
+        "first_call_ms": round(1000 * first),
     }
+
+
+def import_libraries(device: str, reader: str) -> None:
+    importlib.import_module("unspool.tiff" if reader == "unspool" else "nvidia.dali")
+    importlib.import_module("cupy" if device == "gpu" else "numpy")
 
 
 def measure_reader(folder: Path, device: str, reader: str, cases: list[tuple[str, str]], runs: int) -> list[dict]:
     gauge = memory_gauge(device)
-    rows = []
+    rows: list[dict] = []
     for variant, layout in cases:
+        if rows and rows[-1]["layout"] != layout:
+            file_bytes.cache_clear()
         row = {"device": device, "reader": reader, "variant": variant, "layout": layout}
         try:
             rows.append(row | measure_case(folder, device, reader, variant, layout, gauge, runs))
@@ -165,17 +184,16 @@ def measure_reader(folder: Path, device: str, reader: str, cases: list[tuple[str
 
 
 def jobs() -> list[tuple[str, str, list[tuple[str, str]], int]]:
-    """Device, reader, cases and timed runs. With a GPU, the CPU is measured only for its memory."""
+    """Device, reader, cases and timed runs. With a GPU, the CPU gets one cold call, for its memory."""
     device = "gpu" if gpu_count() else "cpu"
-    every = [(variant, layout) for variant in ("float32", "float16", "float32 from paths") for layout in LAYOUTS]
-    float32 = every[: len(LAYOUTS)]
+    float32 = [("float32", layout) for layout in LAYOUTS]
+    both = [(variant, layout) for layout in LAYOUTS for variant in ("float32", "float16")]
     listed = [
-        (device, "unspool", every, 5),
-        (device, "stock dynamic", float32, 3),
-        (device, "stock legacy", float32[:1], 3),
-        (device, "DALI bands", float32, 3),
+        (device, "stock dynamic", [case for case in float32 if case[1] != "one strip"], 2),
+        (device, "unspool", [*both, ("float32 from paths", "uncompressed")], 5),
+        (device, "stock legacy", float32[:1], 1),
     ]
-    return [*listed, ("cpu", "unspool", float32, 1)] if device == "gpu" else listed
+    return [*listed, ("cpu", "unspool", float32[1::2], 0)] if device == "gpu" else listed
 
 
 def print_table(rows: list[dict]) -> None:
@@ -189,9 +207,9 @@ def print_table(rows: list[dict]) -> None:
             print(f"{label:42}{row['layout']:15}{row['error']}")
             continue
         beyond = row["peak_gb"] - row["result_gb"] - row["inputs_in_memory_gb"] * (row["device"] == "cpu")
-        time = row["ms"]["median"]
-        ratio = f"{stock[key] / time:.1f}" if (key := (row["device"], row["layout"])) in stock else ""
-        print(f"{label:42}{row['layout']:15}{row['peak_gb']:8.2f}{beyond:8.2f}{time:8.0f}{ratio:>9}")
+        ms = row["ms"]["median"]
+        ratio = f"{stock[key] / ms:.1f}" if (key := (row["device"], row["layout"])) in stock else ""
+        print(f"{label:42}{row['layout']:15}{row['peak_gb']:8.2f}{beyond:8.2f}{ms:8.0f}{ratio:>9}")
     print("beyond: the peak less the result and, on the CPU, the inputs held in memory")
 
 
@@ -199,16 +217,22 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--height", type=int, default=5000)
     parser.add_argument("--width", type=int, default=10000)
+    parser.add_argument("only", nargs="?", choices=["inputs"])
     args = parser.parse_args()
+    folder = cached_inputs(args.height, args.width)
+    if args.only:
+        return
     rows = []
-    with tempfile.TemporaryDirectory() as folder:
-        write_inputs(Path(folder), args.height, args.width)
-        for device, reader, cases, runs in jobs():
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                try:
-                    rows += process.submit(measure_reader, Path(folder), device, reader, cases, runs).result()
-                except Exception as error:
-                    rows.append({"device": device, "reader": reader, "variant": "", "layout": "", "error": repr(error)})
+    listed = jobs()
+    processes = [ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for _ in listed]
+    # They import side by side, and then run one at a time.
+    wait([process.submit(import_libraries, *job[:2]) for process, job in zip(processes, listed, strict=True)])
+    for process, (device, reader, cases, runs) in zip(processes, listed, strict=True):
+        with process:
+            try:
+                rows += process.submit(measure_reader, folder, device, reader, cases, runs).result()
+            except Exception as error:
+                rows.append({"device": device, "reader": reader, "variant": "", "layout": "", "error": repr(error)})
     save("tiff", {"files": FILES, "height": args.height, "width": args.width, "layouts": LAYOUTS, "cases": rows})
     print_table(rows)
 

@@ -3,6 +3,7 @@
 import ctypes
 import shutil
 import subprocess
+import zlib
 from pathlib import Path
 
 import imagecodecs
@@ -58,6 +59,45 @@ def test_altered_lzw_is_refused_or_decoded_as_on_the_host(kernels):
         assert decoded is None or decoded == imagecodecs.lzw_decode(encoded)
         outcomes.add(decoded is None)
     assert outcomes == {True, False}
+
+
+def inflate(kernels, encoded, capacity, start=0):
+    packed = np.frombuffer(bytes(start) + encoded + bytes(3), np.uint8)
+    table, output = np.array([start, len(encoded)], np.int32), np.full(capacity + 64, 0xAB, np.uint8)
+    for launch in (kernels.launch_decode_deflate, kernels.launch_check_adler):
+        launch(1, packed.ctypes, table.ctypes, output.ctypes, capacity)
+    assert (output[capacity:] == 0xAB).all()
+    return None if table[1] < 0 else output[: table[1]].tobytes()
+
+
+@pytest.mark.parametrize(
+    "encode",
+    [
+        imagecodecs.deflate_encode,
+        zlib.compress,
+        lambda data: zlib.compress(data, 0),
+        lambda data: (packer := zlib.compressobj(strategy=zlib.Z_FIXED)).compress(data) + packer.flush(),
+    ],
+    ids=["libdeflate", "zlib", "stored", "fixed codes"],
+)
+def test_deflate(kernels, encode):
+    skewed = np.random.default_rng(0).geometric(0.05, 32_000).astype(np.uint8).tobytes()  # has codes of 15 bits
+    every_length = b"".join(skewed[40 * length : 41 * length] for length in range(260))
+    for start, data in enumerate([b"a", bytes(70_000), b"abc" * 900, skewed + skewed[:9000], skewed + every_length]):
+        encoded = encode(data)
+        assert inflate(kernels, encoded + b"padding", len(data), start) == data
+        assert inflate(kernels, encoded, len(data) - 1, start) is None
+        assert inflate(kernels, encoded[:-1], len(data), start) is None
+
+
+def test_altered_deflate_is_refused_or_decoded_as_on_the_host(kernels):
+    data = (noise(300, np.uint8) >> 5).tobytes()
+    good = zlib.compress(data)
+    for position in range(len(good)):
+        for bit in (position % 8, (position + 3) % 8):
+            encoded = good[:position] + bytes([good[position] ^ 1 << bit]) + good[position + 1 :]
+            decoded = inflate(kernels, encoded, len(data))
+            assert decoded is None or decoded == zlib.decompress(encoded)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ strips and tiles need no separate handling and are decoded straight into the buf
 import io
 import struct
 from collections.abc import Iterator
+from concurrent.futures import Executor
 from dataclasses import dataclass
 
 import imagecodecs
@@ -105,20 +106,20 @@ def _is_subsampled(plane: Plane) -> bool:
     )
 
 
-def cut_bands(layout: Layout, window: Region) -> Iterator[Band]:
+def cut_bands(layout: Layout, window: Region, scale: int = 1) -> Iterator[Band]:
     """The bands that cover a window of the stored image, and no segment outside it."""
     top, left, height, width = window
     for plane in layout.planes:
         unit = 1 if is_sliceable(plane) else plane.segment_height
         first, stop = top // unit * unit, min(-(-(top + height) // unit) * unit, layout.height)
         row_bytes = plane.segment_width * plane.samples * layout.stored_dtype.itemsize
-        step = max(1, BAND_BYTES // (unit * row_bytes)) * unit
+        step = max(1, scale * BAND_BYTES // (unit * row_bytes)) * unit
         for row in range(first, stop, step):
             for column in range(left // plane.segment_width, -(-(left + width) // plane.segment_width)):
                 yield Band(layout, plane, column, row, min(step, stop - row))
 
 
-def fill(band: Band, buffer: np.ndarray) -> None:
+def fill(band: Band, buffer: np.ndarray, pool: Executor | None = None) -> None:
     """Write every byte of the band's rows to the start of `buffer`, or raise. Buffers are reused, never cleared."""
     plane = band.plane
     starts = np.array(band.segments) * plane.segment_height
@@ -128,7 +129,7 @@ def fill(band: Band, buffer: np.ndarray) -> None:
     if is_sliceable(plane):
         offsets, counts = offsets + (firsts - starts) * band.row_bytes, sizes * (counts > 0)
         if counts.all():
-            band.layout.storage.gather(offsets, counts, buffer)
+            band.layout.storage.gather(offsets, counts, buffer, pool=pool)
             return
     decode = _decompress if holds_plain_bytes(plane) else _decode_any
     position = 0

@@ -1,9 +1,7 @@
 """Decoding bands in parallel into their places in the result, within a fixed amount of working memory."""
 
 import os
-import threading
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +12,7 @@ from unspool.limits import check_limit, limit
 from unspool.sources import Region
 from unspool.tiff.bands import Band, cut_bands, decode_band, is_sliceable
 from unspool.tiff.layout import Layout
+from unspool.tiff.threads import share_out
 from unspool.tiff.values import coloured, needs_colouring
 
 WORKING_BYTES = 256 * 2**20
@@ -52,11 +51,11 @@ def check_size(layout: Layout, height: int, width: int) -> None:
             )
 
 
-def plan(layout: Layout, window: Region, target: Array, terms: Array | None) -> list[Task]:
+def plan(layout: Layout, window: Region, target: Array, terms: Array | None, band_scale: int = 1) -> list[Task]:
     """The tasks that fill a C,H,W `target` from a window of the stored image."""
     top, left, height, width = window
     tasks = []
-    for band in cut_bands(layout, window):
+    for band in cut_bands(layout, window, band_scale):
         rows, target_rows = _overlap(band.top, band.rows, top, height)
         columns, target_columns = _overlap(band.left, band.plane.segment_width, left, width)
         first = band.plane.first_band
@@ -71,38 +70,15 @@ def _overlap(start: int, length: int, other_start: int, other_length: int) -> tu
     return slice(low - start, high - start), slice(low - other_start, high - other_start)
 
 
-def worker_count(tasks: Sequence[Task], bytes_each: int) -> int:
+def _worker_count(tasks: Sequence[Task], bytes_each: int) -> int:
     worthwhile = sum(task.band.rows * task.band.row_bytes for task in tasks) // BYTES_WORTH_A_THREAD
     return max(1, min(len(os.sched_getaffinity(0)), MAX_WORKERS, len(tasks), worthwhile, WORKING_BYTES // bytes_each))
-
-
-def share_out(tasks: Sequence[Task], workers: Sequence[Callable[[Task], None]]) -> None:
-    """Run each worker in a thread of its own until the tasks are done or one fails."""
-    waiting = iter(tasks)
-    lock, stop = threading.Lock(), threading.Event()
-
-    def drain(work: Callable[[Task], None]) -> None:
-        try:
-            while not stop.is_set():
-                with lock:
-                    task = next(waiting, None)
-                if task is None:
-                    return
-                work(task)
-        finally:
-            stop.set()
-
-    with ThreadPoolExecutor(len(workers), "unspool-tiff") as pool:
-        others = [pool.submit(drain, work) for work in workers[1:]]
-        drain(workers[0])
-    for other in others:
-        other.result()
 
 
 def run_on_cpu(tasks: Sequence[Task]) -> None:
     size = max(task.band.buffer_bytes for task in tasks)
     # A codec may hold its input and its own copy of the output beside the buffer.
-    share_out(tasks, [_CpuWorker(size) for _ in range(worker_count(tasks, 2 * size))])
+    share_out(tasks, [_CpuWorker(size) for _ in range(_worker_count(tasks, 2 * size))])
 
 
 class _CpuWorker:

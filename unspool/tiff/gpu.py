@@ -1,31 +1,35 @@
 """The engine's GPU workers. Each has a stream, a pinned buffer and a slice of one scratch allocation.
 
-DALI can return wrong pixels for a damaged strip with no error, and checking a strip first costs about as much as
-decoding it. So checksummed codecs run on the host's cores, and LZW, which is too slow there, runs in a kernel that
-checks every code. benchmarks/tiff.py measures the same bands through DALI beside this.
+While one worker's round is copied into pinned memory by the host's threads, the others' are uploaded and decoded.
 """
 
+import os
 import threading
 from collections.abc import Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 from importlib.resources import files
 
 import cupy
 import cupyx
 import numpy as np
-from tifffile import COMPRESSION
 
 from unspool.devices import Array
-from unspool.tiff.bands import Band, decode_band, fill, holds_plain_bytes
-from unspool.tiff.engine import WORKING_BYTES, Task, share_out, worker_count
+from unspool.tiff.bands import Band, decode_band, fill
+from unspool.tiff.engine import MAX_WORKERS, Task
+from unspool.tiff.rounds import COLOURING_GROWTH, GAP_BYTES, TABLE_BYTES, Round, group_rounds
+from unspool.tiff.threads import run_all, share_out
 from unspool.tiff.values import coloured
 
-THREADS = 512  # as in kernels.cu
-LARGEST_LZW_SEGMENT = 64 * 2**20  # keeps the kernel's bit positions within 31 bits
-GAP_BYTES = 16  # writers align segments or frame them, and one copy with the gaps beats many without
-COLOURING_GROWTH = 6  # a one-byte index becomes three 16-bit colours
+SCRATCH_BYTES = 320 * 2**20
+MAX_STREAMS = 4
+HOST_THREADS = MAX_WORKERS
+THREADS, WARP = 512, 32  # as in the kernels
+LAUNCHES = {"lzw": [("decode_lzw", THREADS)], "deflate": [("decode_deflate", WARP), ("check_adler", THREADS)]}
 
 _COMPILING = threading.Lock()  # CuPy compiles on first use, and would do so once in every thread
-_KERNELS = cupy.RawModule(code=files(__package__).joinpath("kernels.cu").read_text())
+_KERNELS = cupy.RawModule(
+    code="".join(files(__package__).joinpath(name).read_text() for name in ("kernels.cu", "inflate.cu"))
+)
 _normalize = cupy.ElementwiseKernel(
     "S sample, float32 origin, float32 sign, float32 white, float32 mean, float32 deviation",
     "D value",
@@ -35,18 +39,20 @@ _normalize = cupy.ElementwiseKernel(
 
 
 def run_on_gpu(tasks: Sequence[Task]) -> None:
-    band_bytes = _aligned(max(_band_bytes(task) for task in tasks))
-    packed_bytes = _aligned(max(_packed_bytes(task) for task in tasks))
-    count = worker_count(tasks, band_bytes + packed_bytes)
-    needed = count * (band_bytes + packed_bytes)
+    rounds = group_rounds(tasks)
+    sample_bytes = max(each.sample_bytes for each in rounds)
+    packed_bytes = max(each.packed_bytes for each in rounds)
+    # A worker colours on its own thread.
+    most = MAX_WORKERS if any(each.tasks[0].needs_colouring for each in rounds) else MAX_STREAMS
+    count = max(1, min(most, len(rounds), SCRATCH_BYTES // (sample_bytes + packed_bytes)))
+    needed = count * (sample_bytes + packed_bytes)
     # Large calls all ask for the same size, so that CuPy's pool keeps one scratch block rather than one of each size.
-    scratch = cupy.empty(max(needed, WORKING_BYTES) if needed > WORKING_BYTES // 8 else needed, np.uint8)
+    scratch = cupy.empty(max(needed, SCRATCH_BYTES) if needed > SCRATCH_BYTES // 8 else needed, np.uint8)
     slices = scratch[:needed].reshape(count, -1)
-    pinned = cupyx.empty_pinned((count, max(band_bytes, packed_bytes)), np.uint8)
     # The pool may have handed out memory that work queued on the caller's stream still uses.
     cupy.cuda.get_current_stream().synchronize()
-    workers = [_Worker(pinned[index], slices[index, :band_bytes], slices[index, band_bytes:]) for index in range(count)]
-    share_out(tasks, workers)
+    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), HOST_THREADS), "unspool-tiff") as pool:
+        share_out(rounds, [_Worker(part[:sample_bytes], part[sample_bytes:], pool) for part in slices])
 
 
 def _kernel(name: str) -> cupy.RawKernel:
@@ -54,73 +60,75 @@ def _kernel(name: str) -> cupy.RawKernel:
         return _KERNELS.get_function(name)
 
 
-def _aligned(size: int) -> int:
-    return -(-size // 256) * 256
-
-
-def _band_bytes(task: Task) -> int:
-    return max(task.band.buffer_bytes, task.needs_colouring * COLOURING_GROWTH * task.band.row_bytes)
-
-
-def _packed_bytes(task: Task) -> int:
-    """Room for the band's segment table and LZW data, or 0 if the host decodes it."""
-    band = task.band
-    if band.plane.directory.compression != COMPRESSION.LZW or not holds_plain_bytes(band.plane) or task.needs_colouring:
-        return 0
-    counts = band.counts
-    size = int(counts.sum()) + len(counts) * (8 + GAP_BYTES)
-    largest = max(counts.max(), band.plane.segment_height * band.row_bytes)
-    return size if counts.all() and largest <= LARGEST_LZW_SEGMENT and size <= 2 * band.buffer_bytes + 2**16 else 0
-
-
 class _Worker:
-    def __init__(self, pinned: np.ndarray, samples: Array, packed: Array) -> None:
-        self._pinned, self._samples, self._packed = pinned, samples, packed
+    def __init__(self, samples: Array, packed: Array, pool: Executor) -> None:
+        self._samples, self._packed, self._pool = samples, packed, pool
+        self._pinned = cupyx.empty_pinned(max(samples.size, packed.size), np.uint8)
         self._device_id = cupy.cuda.runtime.getDevice()
         self._stream = cupy.cuda.Stream(non_blocking=True)
 
-    def __call__(self, task: Task) -> None:
+    def __call__(self, work: Round) -> None:
         with cupy.cuda.Device(self._device_id), self._stream:
             try:
-                if task.needs_colouring:
-                    self._colour_on_host(task)
-                else:
-                    _convert(self._decode(task)[task.crop], task.terms, task.target)
+                if work.tasks[0].needs_colouring:
+                    self._colour_on_host(work.tasks[0])
+                # The host has the last word on what a kernel finds irregular, so both devices accept the same files.
+                elif not (work.codec and self._decode_on_gpu(work.codec, work.tasks)):
+                    self._decode_on_host(work)
             finally:
                 self._stream.synchronize()
 
-    def _decode(self, task: Task) -> Array:
-        band = task.band
-        size, dtype = band.rows * band.row_bytes, band.layout.stored_dtype
-        # The host has the last word on LZW that the kernel finds irregular, so both devices accept the same files.
-        if not (_packed_bytes(task) and self._decode_lzw(band)):
-            fill(band, self._pinned)
-            self._samples[:size].set(self._pinned[:size], self._stream)
-        if band.swapped or band.differenced:
-            rows, width, bands = band.shape
-            options = map(np.int32, (width, bands, dtype.itemsize, band.swapped, band.differenced))
-            _kernel("restore_rows")((rows, bands), (THREADS,), (self._samples, *options))
-        return self._samples[:size].view(dtype).reshape(band.shape)
+    def _decode_on_host(self, work: Round) -> None:
+        if len(work.tasks) == 1:
+            fill(work.tasks[0].band, self._pinned, self._pool)
+        else:
+            places = [(task.band, self._pinned[start:]) for task, start in zip(work.tasks, work.starts, strict=True)]
+            run_all(self._pool, fill, places)
+        self._samples[: work.sample_bytes].set(self._pinned[: work.sample_bytes], self._stream)
+        for task, start in zip(work.tasks, work.starts, strict=True):
+            _restore(task.band, self._samples[start:], task.band.rows)
+            self._place(task, start)
 
-    def _decode_lzw(self, band: Band) -> bool:
-        """Return whether every segment decoded to exactly its size."""
-        counts = band.counts
-        table_bytes, whole = 8 * len(counts), band.plane.segment_height * band.row_bytes
-        starts = table_bytes + band.layout.storage.gather(
-            band.offsets, counts, self._pinned[table_bytes:], gap=GAP_BYTES
+    def _decode_on_gpu(self, codec: str, tasks: Sequence[Task]) -> bool:
+        """Fill the tasks' targets only if every segment decodes to exactly its size."""
+        bands = [task.band for task in tasks]
+        height, row_bytes = bands[0].plane.segment_height, bands[0].row_bytes
+        whole = height * row_bytes
+        ends = np.cumsum([len(band.segments) for band in bands])
+        sizes = np.full(ends[-1], whole)
+        sizes[ends - 1] = [((band.rows - 1) % height + 1) * row_bytes for band in bands]
+        written = self._decompress(codec, bands, whole)
+        if not ((written == sizes) | (written == whole)).all():
+            return False
+        _restore(bands[0], self._samples, len(sizes) * height)
+        for task, first in zip(tasks, [0, *ends[:-1].tolist()], strict=True):
+            self._place(task, first * whole)
+        return True
+
+    def _decompress(self, codec: str, bands: Sequence[Band], whole: int) -> np.ndarray:
+        """Decode the segments `whole` bytes apart. Return each one's size, or -1 if it is irregular."""
+        offsets = np.concatenate([band.offsets for band in bands])
+        counts = np.concatenate([band.counts for band in bands])
+        order, table_bytes = np.argsort(offsets), TABLE_BYTES * len(counts)
+        starts = table_bytes + bands[0].layout.storage.gather(
+            offsets[order], counts[order], self._pinned[table_bytes:], gap=GAP_BYTES, pool=self._pool
         )
-        self._pinned[:table_bytes].view(np.int32)[:] = np.column_stack([starts, counts]).ravel()
-        size = int(starts[-1] + counts[-1])
+        host_table = self._pinned[:table_bytes].view(np.int32)
+        host_table[2 * order], host_table[1::2] = starts, counts
+        size = int(starts[-1] + counts[order[-1]])
         self._packed[:size].set(self._pinned[:size], self._stream)
         table = self._packed[:table_bytes].view(np.int32)
-        arguments = (self._packed, table, self._samples, np.int32(whole))
-        _kernel("decode_lzw")((len(counts),), (THREADS,), arguments)
+        for name, threads in LAUNCHES[codec]:
+            _kernel(name)((len(counts),), (threads,), (self._packed, table, self._samples, np.int32(whole)))
         # Into pinned memory: a pageable copy would hold up the other workers' calls while it waits.
-        answers = table.get(self._stream, out=self._pinned[:table_bytes].view(np.int32))
+        table.get(self._stream, out=host_table)
         self._stream.synchronize()
-        written = answers[1::2]
-        last = band.rows * band.row_bytes - (len(counts) - 1) * whole
-        return bool((written[:-1] == whole).all()) and int(written[-1]) in (last, whole)
+        return host_table[1::2]
+
+    def _place(self, task: Task, start: int) -> None:
+        band = task.band
+        samples = cupy.ndarray(band.shape, band.layout.stored_dtype, self._samples.data + start)
+        _convert(samples[task.crop], task.terms, task.target)
 
     def _colour_on_host(self, task: Task) -> None:
         samples = decode_band(task.band, self._pinned)[task.crop]
@@ -131,6 +139,13 @@ class _Worker:
             uploaded.set(colours, self._stream)
             _convert(uploaded, task.terms, task.target[:, row : row + step])
             self._stream.synchronize()
+
+
+def _restore(band: Band, samples: Array, rows: int) -> None:
+    if band.swapped or band.differenced:
+        _, width, bands = band.shape
+        options = map(np.int32, (width, bands, band.layout.stored_dtype.itemsize, band.swapped, band.differenced))
+        _kernel("restore_rows")((rows, bands), (THREADS,), (samples, *options))
 
 
 def _convert(samples: Array, terms: Array | None, target: Array) -> None:

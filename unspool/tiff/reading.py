@@ -14,6 +14,7 @@ from unspool.limits import check_limit
 from unspool.sources import Source, check_region, source_name
 from unspool.tiff.engine import Task, check_size, plan, run_on_cpu
 from unspool.tiff.layout import Layout, describe_tiff
+from unspool.tiff.rounds import band_scale
 from unspool.tiff.values import as_stored, check_viewable, coefficients, needs_colouring
 
 
@@ -67,12 +68,13 @@ def read_tiffs(
         batch = xp.empty(shape, layouts[0].stored_dtype if stored else kind)
         tasks = []
         for layout, window, picture in zip(layouts, regions, batch, strict=True):
+            scale = band_scale(layout) if place == "gpu" else 1
             if stored:
-                tasks += plan(layout, window, picture, None)
+                tasks += plan(layout, window, picture, None, scale)
             else:
                 target, window = as_stored(layout, picture, window)
                 white = white_level if layout.palette is None else None  # a colour map has its own white
-                tasks += plan(layout, window, target, xp.asarray(coefficients(layout, white, means, stds)))
+                tasks += plan(layout, window, target, xp.asarray(coefficients(layout, white, means, stds)), scale)
         _runner(place)(tasks)
     except MemoryError as error:
         raise InputError(

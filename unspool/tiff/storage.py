@@ -3,7 +3,8 @@
 import io
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from concurrent.futures import Executor
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -11,14 +12,21 @@ import numpy as np
 
 from unspool.errors import InputError
 from unspool.sources import Source, source_bytes
+from unspool.tiff.threads import run_all
+
+PIECE_BYTES = 4 * 2**20  # copied by one thread
 
 
 class BufferFile(io.RawIOBase):
     """A file over a buffer. BytesIO would copy anything but `bytes`."""
 
     def __init__(self, data: np.ndarray) -> None:
-        self._data = data.data
+        self._data = memoryview(data.data)
         self._position = 0
+
+    def close(self) -> None:
+        self._data.release()  # tifffile's objects form cycles, which would keep the whole buffer until a collection
+        super().close()
 
     def readable(self) -> bool:
         return True
@@ -62,7 +70,8 @@ class Storage:
     @contextmanager
     def open(self) -> Iterator[BinaryIO]:
         if self.data is not None:
-            yield io.BufferedReader(BufferFile(self.data))
+            with io.BufferedReader(BufferFile(self.data)) as reader:
+                yield reader
             return
         try:
             file = self._path.open("rb")
@@ -85,7 +94,9 @@ class Storage:
                 self._read(file, offset, buffer[:count])
                 yield buffer[:count]
 
-    def gather(self, offsets: np.ndarray, counts: np.ndarray, target: np.ndarray, *, gap: int = 0) -> np.ndarray:
+    def gather(
+        self, offsets: np.ndarray, counts: np.ndarray, target: np.ndarray, *, gap: int = 0, pool: Executor | None = None
+    ) -> np.ndarray:
         """Copy byte ranges to `target` in order, and return where each starts there.
 
         Ranges at most `gap` bytes apart are copied as one, with what lies between them.
@@ -94,10 +105,19 @@ class Storage:
         joined = (gaps >= 0) & (gaps <= gap)
         starts = np.concatenate([[0], np.cumsum(counts[:-1] + gaps * joined)])
         breaks = (np.flatnonzero(~joined) + 1).tolist()
-        with self.open() as file:
-            for first, stop in zip([0, *breaks], [*breaks, len(offsets)], strict=True):
-                self._read(file, int(offsets[first]), target[starts[first] : starts[stop - 1] + counts[stop - 1]])
+        pieces: dict[int, list[tuple[int, np.ndarray]]] = {}
+        for first, stop in zip([0, *breaks], [*breaks, len(offsets)], strict=True):
+            start, end, offset = int(starts[first]), int(starts[stop - 1] + counts[stop - 1]), int(offsets[first])
+            for piece in range(start // PIECE_BYTES, -(-end // PIECE_BYTES)):
+                low, high = max(start, piece * PIECE_BYTES), min(end, (piece + 1) * PIECE_BYTES)
+                pieces.setdefault(piece, []).append((offset + low - start, target[low:high]))
+        run_all(pool, self._read_parts, [tuple(parts) for parts in pieces.values()])
         return starts
+
+    def _read_parts(self, *parts: tuple[int, np.ndarray]) -> None:
+        with self.open() if self.data is None else nullcontext() as file:
+            for offset, target in parts:
+                self._read(file, offset, target)
 
     def _read(self, file: Any, offset: int, target: np.ndarray) -> None:
         if self.data is not None:

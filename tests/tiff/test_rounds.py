@@ -1,0 +1,51 @@
+"""How bands are grouped and routed."""
+
+import gc
+import weakref
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import unspool
+from tests.tiff.files import noise, read, tiff
+from unspool.devices import to_host
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("compression", ["lzw", "zlib"])
+@pytest.mark.parametrize("layout", [{"rowsperstrip": 8}, {"tile": (64, 96)}], ids=["strips", "tiles"])
+def test_sound_files_never_fall_back_to_the_host(compression, layout, monkeypatch):
+    image = noise((803, 700, 3))
+    image[:600] >>= 8
+    image[200:300] = image[200, :7].repeat(100, axis=0)
+    image[400:500] = np.tile(image[400, :7], (100, 1))
+    monkeypatch.setattr("unspool.tiff.bands.BAND_BYTES", 2**17)
+    monkeypatch.delattr("unspool.tiff.gpu.fill")
+    data = tiff(image, compression=compression, predictor=True, **layout)
+    assert_array_equal(read(data, "gpu", "stored"), image)
+
+
+def test_files_of_different_kinds_in_one_call(device, small_bands):
+    kinds = [
+        {},
+        {"compression": "zstd"},
+        {"compression": "lzw", "rowsperstrip": 7, "byteorder": ">"},
+        {"compression": "lzw", "rowsperstrip": 9, "predictor": True},
+        {"compression": "zlib", "tile": (16, 32), "planarconfig": "separate"},
+    ]
+    images = noise((len(kinds), 50, 40, 3)) >> 6
+    files = [tiff(image, **kind) for image, kind in zip(images, kinds, strict=True)]
+    assert_array_equal(to_host(unspool.read_tiffs(files, "stored", device=device)), images.transpose(0, 3, 1, 2))
+
+
+def test_the_input_is_let_go_without_a_collection(device):
+    data = np.frombuffer(tiff(noise((8, 8, 3))), np.uint8).copy()
+    reference = weakref.ref(data)
+    gc.disable()
+    try:
+        read(data, device)
+        del data
+        assert reference() is None
+    finally:
+        gc.enable()
