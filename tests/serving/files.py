@@ -1,6 +1,7 @@
 """Files to send, and plain tritonclient calls that send them."""
 
 import io
+import queue
 import time
 
 import numpy as np
@@ -56,6 +57,19 @@ def infer(triton, model, inputs, *outputs):
     wanted = [tritonclient.grpc.InferRequestedOutput(name) for name in outputs] or None
     result = triton.infer(model, tensors(inputs), outputs=wanted, client_timeout=200)
     return {output.name: result.as_numpy(output.name) for output in result.get_response().outputs}
+
+
+def send_together(triton, model, requests, outputs=None):
+    """Each request's result or error, by its position. `outputs` gives some positions their own."""
+    answers, requests = queue.Queue(), [tensors(inputs) for inputs in requests]
+    for index, inputs in enumerate(requests):
+        triton.async_infer(
+            model,
+            inputs,
+            lambda result, error, index=index: answers.put((index, error or result)),
+            outputs=(outputs or {}).get(index),
+        )
+    return dict(answers.get(timeout=100) for _ in requests)
 
 
 def statistics(triton, model):

@@ -1,11 +1,9 @@
-import queue
-
 import numpy as np
 import pytest
 import tritonclient.grpc
 from tritonclient.utils import InferenceServerException
 
-from tests.serving.files import infer, levels_apart, picture, rows, statistics, tensors
+from tests.serving.files import infer, levels_apart, picture, rows, send_together, statistics
 from unspool.devices import to_host
 from unspool_client import FileInfo, InputError
 from unspool_client.regions import Region
@@ -66,23 +64,11 @@ def test_a_damaged_file_is_named_and_the_next_request_succeeds(client, codec, da
     assert client.decompress([file])[0].shape == (70, 100, 3)
 
 
-def send_together(triton, files, outputs=None):
-    answers = queue.Queue()
-    for index, file in enumerate(files):
-        triton.async_infer(
-            "decompress",
-            tensors(rows(file)),
-            lambda result, error, index=index: answers.put((index, error or result)),
-            outputs=(outputs or {}).get(index),
-        )
-    return dict(answers.get(timeout=100) for _ in files)
-
-
 def test_concurrent_requests_are_decoded_together(triton, codec, device):
     files = [codec.encode(picture(40 + seed, 60, dtype=np.uint8, seed=seed)) for seed in range(8)] * 6
     model = "synthesis" if device == "gpu" else "decompress"  # The CPU gains nothing from sharing a canvas.
     before = statistics(triton, model).execution_count
-    answers = send_together(triton, files)
+    answers = send_together(triton, "decompress", map(rows, files))
     assert statistics(triton, model).execution_count - before < len(files) / 2
     for index, expected in enumerate(codec.decode_batch(files)):
         assert levels_apart(answers[index].as_numpy("image_u8")[0], to_host(expected)) <= 1
@@ -91,7 +77,9 @@ def test_concurrent_requests_are_decoded_together(triton, codec, device):
 def test_a_bad_request_does_not_fail_those_batched_with_it(triton, codec):
     good = [codec.encode(picture(40, 60 + seed, dtype=np.uint8, seed=seed)) for seed in range(24)]
     damage = {5: altered, 11: lambda file: file[:50], 12: altered, 23: altered}
-    answers = send_together(triton, [damage.get(index, bytes)(file) for index, file in enumerate(good)])
+    answers = send_together(
+        triton, "decompress", [rows(damage.get(index, bytes)(file)) for index, file in enumerate(good)]
+    )
     for index, expected in enumerate(codec.decode_batch(good)):
         if index in damage:
             assert answers[index].status() == "StatusCode.INVALID_ARGUMENT"
@@ -105,7 +93,7 @@ def test_a_caller_with_too_little_shared_memory_does_not_spoil_its_batch(triton,
     triton.register_system_shared_memory(region.name, region.key, region.size)
     region.unlink()
     cramped.set_shared_memory(region.name, region.size)
-    answers = send_together(triton, files, {7: [cramped], 15: [cramped]})
+    answers = send_together(triton, "decompress", map(rows, files), {7: [cramped], 15: [cramped]})
     triton.unregister_system_shared_memory(region.name)
     for index, expected in enumerate(codec.decode_batch(files)):
         if index in (7, 15):

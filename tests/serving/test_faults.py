@@ -1,7 +1,6 @@
 """Starting, stopping, dying and being overloaded. These tests start small servers of their own."""
 
 import os
-import queue
 import signal
 import socket
 import subprocess
@@ -14,10 +13,12 @@ import numpy as np
 import psutil
 import pytest
 import tritonclient.grpc
+from tritonclient.utils import InferenceServerException
 
 from benchmarks.serving_memory import processes
 from benchmarks.soak import soak
-from tests.serving.files import picture, rows, tensors, tiff
+from tests.serving.files import infer, picture, rows, send_together, tiff
+from tests.video.clips import encode, numbers
 from unspool.serving.background import free_ports, running_server
 from unspool_client import Client, InputError, ServerError
 
@@ -42,7 +43,7 @@ def reads_right(client, seed):
 def test_a_signal_leaves_nothing_behind(number, tmp_path):
     with running_server(*SMALL[:2], environment={"TMPDIR": str(tmp_path)}) as server, Client(server.grpc) as client:
         assert reads_right(client, 0)
-        started, segments = processes(server), f"unspool_server_{server.process.pid}_*"
+        started, segments = processes(server), f"triton_python_backend_shm_region_{server.process.pid}_*"
         assert len(started) == 4
         assert list(Path("/dev/shm").glob(segments))
         server.process.send_signal(number)
@@ -53,7 +54,8 @@ def test_a_signal_leaves_nothing_behind(number, tmp_path):
         assert not list(tmp_path.iterdir())
 
 
-def test_no_request_is_lost_when_the_server_is_killed_and_restarted():
+@pytest.mark.parametrize("victim", ["unspool", "tritonserver"])
+def test_no_request_is_lost_when_the_server_is_killed_and_restarted(victim, tmp_path):
     ports, answered, restarted = free_ports(), threading.Semaphore(0), threading.Event()
 
     def keep_asking(url):
@@ -67,12 +69,12 @@ def test_no_request_is_lost_when_the_server_is_killed_and_restarted():
 
     with ThreadPoolExecutor(2) as threads:
         try:
-            with running_server(*SMALL, ports=ports) as first:
+            with running_server(*SMALL, ports=ports, environment={"TMPDIR": str(tmp_path)}) as first:
                 runs = [threads.submit(keep_asking, url) for url in (first.grpc, first.http)]
                 assert all(answered.acquire(timeout=60) for _ in runs)
-                processes(first)[1].kill()
+                processes(first)[victim == "tritonserver"].kill()
                 assert first.process.wait(20)
-                assert "Triton stopped with status -9" in first.log.read_text()
+                assert victim == "unspool" or "Triton stopped with status -9" in first.log.read_text()
             with running_server(*SMALL, ports=ports):
                 restarted.set()
                 assert all(all(run.result()) for run in runs)
@@ -105,11 +107,10 @@ def test_overload_is_refused_and_limits_can_be_set():
     arguments = ("--device=cpu", "--models=reconstruct,tiff_to_tensor", "--max-queue=2", "--max-result=5MB")
     with running_server(*arguments, "--drain-seconds=0", environment={"UNSPOOL_MAX_BANDS": "4"}) as server:
         for model, side in (("reconstruct", 200), ("tiff_to_tensor", 500)):
-            answers, inputs = queue.Queue(), tensors(rows(tiff(picture(side, side), compression="zlib")))
+            inputs = rows(tiff(picture(side, side), compression="zlib"))
             with tritonclient.grpc.InferenceServerClient(server.grpc) as triton:
-                for _ in range(100):
-                    triton.async_infer(model, inputs, lambda result, error, answers=answers: answers.put(error))
-                refusals = [error for error in (answers.get(timeout=100) for _ in range(100)) if error]
+                answers = send_together(triton, model, [inputs] * 100).values()
+            refusals = [answer for answer in answers if isinstance(answer, Exception)]
             assert 10 < len(refusals) < 100
             assert all(error.status() == "StatusCode.UNAVAILABLE" and "--max-queue" in str(error) for error in refusals)
 
@@ -122,6 +123,16 @@ def test_overload_is_refused_and_limits_can_be_set():
                 client.read_tiffs([tiff(picture(bands=5))])
             with pytest.raises(ServerError, match="--models"):
                 client.compress(tiff(picture()))
+
+
+@pytest.mark.gpu
+def test_running_out_of_gpu_memory_fails_one_request():
+    arguments = ("--device=gpu", "--models=video_frames", "--max-result=9000GB", "--drain-seconds=0")
+    with running_server(*arguments) as server, tritonclient.grpc.InferenceServerClient(server.grpc) as triton:
+        huge = {"indices": np.zeros((1, 2000), np.int64), "size": np.int64([[10_000, 10_000]])}
+        with pytest.raises(InferenceServerException, match=r"(?s)memory.*fewer"):
+            infer(triton, "video_frames", rows(encode()) | huge)
+        assert numbers(infer(triton, "video_frames", rows(encode()) | {"indices": np.int64([[5]])})["frames"][0]) == [5]
 
 
 def test_a_short_soak_gives_every_client_its_own_answers(server, device):

@@ -43,6 +43,7 @@ def test_a_checkpoint_is_used_by_every_model(tmp_path):
 
     arguments = ("--device=cpu", "--models=reconstruct,compress,decompress", f"--checkpoint={folder}")
     with running_server(*arguments, "--drain-seconds=0") as server, Client(server.grpc) as client:
+        shutil.rmtree(folder)  # The server has its own copy.
         assert levels_apart(client.reconstruct(tiff(original)).image, expected) <= 1
         assert levels_apart(*client.decompress([client.compress(tiff(original))]), expected) <= 1
         with pytest.raises(InputError, match="other weights"):

@@ -3,7 +3,7 @@ import pytest
 from tritonclient.utils import InferenceServerException
 
 import unspool
-from tests.serving.files import infer, rows
+from tests.serving.files import infer, rows, send_together, statistics
 from tests.video.clips import HEIGHT, WIDTH, encode, numbers
 from unspool.devices import to_host
 from unspool_client import FileInfo, InputError
@@ -49,3 +49,17 @@ def test_bad_requests_name_the_clip(client, triton):
         infer(triton, "video_frames", rows(encode()))
     with pytest.raises(InferenceServerException, match="`count` 2"):
         infer(triton, "video_frames", rows(encode()) | {"indices": np.int64([[1]]), "count": np.int64([[2]])})
+
+
+def test_requests_run_together_and_a_bad_one_fails_alone(triton):
+    wanted = [[index, 39 - index][: 1 + index % 2] for index in range(24)]
+    clips = [b"no clip" if index == 9 else encode() for index in range(24)]
+    wanted[14] = [40]
+    before = statistics(triton, "video_frames").execution_count
+    requests = [rows(clip) | {"indices": np.int64([row])} for clip, row in zip(clips, wanted, strict=True)]
+    for index, answer in send_together(triton, "video_frames", requests).items():
+        if index in (9, 14):
+            assert answer.status() == "StatusCode.INVALID_ARGUMENT"
+        else:
+            assert numbers(answer.as_numpy("frames")[0]) == wanted[index]
+    assert statistics(triton, "video_frames").execution_count - before < len(clips)

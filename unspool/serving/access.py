@@ -1,12 +1,14 @@
 """Who may reach the server: addresses, TLS and the shared secret, all through Triton's own options."""
 
 import contextlib
+import errno
 import ipaddress
 import os
 import re
 import secrets
 import socket
 import ssl
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,10 +36,9 @@ class Access:
     def check(self) -> None:
         if len(set(self.ports.values())) < len(self.ports):
             raise InputError(f"The three ports must differ, but they are {self.ports}.")
-        family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
         for protocol, port in self.ports.items():
             try:
-                socket.create_server((self.host, port), family=family).close()
+                wait_until_free(self.host, port)
             except OSError as error:
                 raise SetupError(
                     f"Cannot listen on {self.host} port {port}: {os.strerror(error.errno or 0)}. "
@@ -74,6 +75,19 @@ class Access:
         if self.secret and offered:
             flags.append(f"{flag}={','.join(offered)}:{SECRET_HEADER}={self.secret}")
         return flags
+
+
+def wait_until_free(host: str, port: int) -> None:
+    """A server that was just killed takes a few seconds to let go of its ports."""
+    deadline = time.monotonic() + 4
+    while True:
+        try:
+            socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+            return
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE or time.monotonic() > deadline:
+                raise
+        time.sleep(0.1)
 
 
 def bracketed(host: str) -> str:

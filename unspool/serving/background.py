@@ -12,7 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from unspool.errors import SetupError
-from unspool.serving.launch import READY_MESSAGE, stop_with_parent
+from unspool.serving.launch import READY_MESSAGE
+
+# In the child, not as a `preexec_fn`: that would fork this process, which gRPC's threads do not survive.
+BOUND_TO_PARENT = "from unspool import cli; from unspool.serving import launch; launch.stop_with_parent(); cli.main()"
 
 
 @dataclass(frozen=True)
@@ -43,11 +46,10 @@ def running_server(
     port_flags = [f"--{name}-port={port}" for name, port in zip(("grpc", "http", "metrics"), ports, strict=True)]
     with tempfile.NamedTemporaryFile(prefix="unspool-", suffix=".log") as log:
         process = subprocess.Popen(
-            [sys.executable, "-m", "unspool", "serve", *port_flags, *arguments],
+            [sys.executable, "-c", BOUND_TO_PARENT, "serve", *port_flags, *arguments],
             env=os.environ | (environment or {}),
             stdout=log,
             stderr=subprocess.STDOUT,
-            preexec_fn=stop_with_parent,
         )
         server = RunningServer(process, ports, Path(log.name))
         try:

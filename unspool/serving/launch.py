@@ -75,7 +75,8 @@ def triton_command(options: ServeOptions, scratch: Path, repository: Path) -> tu
 
 def run_triton(options: ServeOptions, command: list[str], environment: dict[str, str]) -> None:
     """Returns if a model's process dies, because Triton would stay ready and fail that model's every request."""
-    segment_prefix = f"unspool_server_{os.getpid()}_{secrets.token_hex(4)}_"
+    # Newer Tritons refuse to let clients register segments whose names start with Triton's own prefix.
+    segment_prefix = f"triton_python_backend_shm_region_{os.getpid()}_{secrets.token_hex(4)}_"
     command = [*command, f"--backend-config=python,shm-region-prefix-name={segment_prefix}"]
     access = options.access
     try:

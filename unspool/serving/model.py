@@ -43,8 +43,7 @@ class Model:
         self.device: Device = "gpu" if arguments["model_instance_kind"] == "GPU" else "cpu"
         self.device_id = int(arguments["model_instance_device_id"])
         self.arrays = array_module(self.device)
-        if self.device == "gpu":
-            self.arrays.cuda.Device(self.device_id).use()
+        self.use_device()
         self.backlog = self.pinner = None
         if self.device == "gpu" and self.parameter("max_result_bytes"):  # Its results go to clients.
             self.pinner = SegmentPinner(self.arrays.cuda, self.device_id)
@@ -54,6 +53,10 @@ class Model:
         self.uncollected = 0
         gc.collect()
         gc.freeze()  # Later collections need not walk the libraries.
+
+    def use_device(self) -> None:
+        if self.device == "gpu":
+            self.arrays.cuda.Device(self.device_id).use()
 
     def load(self) -> None:
         pass

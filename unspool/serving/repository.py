@@ -3,7 +3,7 @@
 import re
 import shutil
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -71,6 +71,8 @@ def build_repository(output: Path, options: BuildOptions) -> None:
     output.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=output.parent, prefix=f".{output.name}.") as scratch:
         staged = Path(scratch, "repository")
+        if {"synthesis", "compress"} & set(names):
+            options = replace(options, checkpoint=copy_checkpoint(options.checkpoint, Path(scratch, "codec")))
         for name in names:
             build_model(name, staged / name, options)
         (staged / MARKER).touch()
@@ -117,13 +119,24 @@ def normalize_pipeline(device: Device) -> Path:
     return cached_file(key, ".dali", lambda: pipelines.serialize_normalize(device))
 
 
+def copy_checkpoint(source: Path | None, target: Path) -> Path:
+    """The models get copies, so that training into the same folder can never pair new tables with an old engine."""
+    from unspool.codec.checkpoint import FILES, load_checkpoint
+
+    folder = load_checkpoint(source).folder
+    target.mkdir()
+    for name in FILES:
+        shutil.copyfile(folder / name, target / name)
+    return target
+
+
 def add_codec(config: Any, version: Path, options: BuildOptions) -> None:
     from unspool.codec import load_checkpoint
     from unspool.serving import plans
 
     checkpoint = load_checkpoint(options.checkpoint)
     if config.backend == "python":
-        config.parameters["checkpoint"].string_value = str(checkpoint.folder.resolve())
+        shutil.copytree(checkpoint.folder, version / config.parameters["checkpoint"].string_value)
         if "encoder_device" in config.parameters:
             config.parameters["encoder_device"].string_value = plans.encoder_device(options.device, options.native)
         return

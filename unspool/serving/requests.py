@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,8 @@ from unspool.limits import check_limit
 from unspool.serving.model import Model, Request, host_input, optional_input
 
 DEFAULT_QUALITY = 3.0
+# Requests that Triton merged are decoded together until their results come to this.
+MAX_MERGED_BYTES = 2**30
 
 
 def files(request: Request) -> tuple[list[np.ndarray], list[str]]:
@@ -65,6 +67,20 @@ def check_result_size(model: Model, request: Request, size: int) -> None:
         )
     if size > room:
         raise InputError(f"The result needs {size} bytes, over the request's limit of {room}. Ask for less at a time.")
+
+
+def affordable_groups(jobs: Sequence[Any]) -> Iterator[list[Any]]:
+    """Runs of jobs whose `result_bytes` may be held at once."""
+    group: list[Any] = []
+    size = 0
+    for job in jobs:
+        if group and size + job.result_bytes > MAX_MERGED_BYTES:
+            yield group
+            group, size = [], 0
+        group.append(job)
+        size += job.result_bytes
+    if group:
+        yield group
 
 
 def padded_size(shapes: Sequence[Sequence[int]]) -> int:

@@ -1,6 +1,6 @@
 """The `compress` and `decompress` models."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,17 +17,15 @@ from unspool.serving.model import Answers, BusyError, Model, Outputs, Request, e
 from unspool.sources import Region, check_region
 
 IMAGE_OUTPUTS: dict[str, np.dtype] = {"image_u8": np.dtype(np.uint8), "image_u16": np.dtype(np.uint16)}
-# Requests that Triton merged are decoded together until their results come to this.
-MAX_MERGED_BYTES = 2**30
 
 
-def load_codec(model: Model, **options: Any) -> Codec:
-    return Codec(model.parameter("checkpoint"), model.device, **options)
+def load_codec(model: Model, device: str | None = None, **options: Any) -> Codec:
+    return Codec(model.folder / str(model.parameter("checkpoint")), device or model.device, **options)
 
 
 def load_encoder(model: Model) -> Callable[[Array, float], bytes]:
     on_cpu = model.parameter("encoder_device") == "cpu"
-    codec = Codec(model.parameter("checkpoint"), "cpu" if on_cpu else model.device)
+    codec = load_codec(model, model.parameter("encoder_device"))
     # Engines are built on first use. Doing that now keeps it out of the first request, and fails the start instead.
     codec.encode(np.zeros((16, 16, 3), np.uint8))
     return lambda image, quality: codec.encode(to_host(image) if on_cpu else image, quality)
@@ -84,7 +82,7 @@ class Decompress(Model):
                 jobs.append(self.plan(request))
             except Exception as error:
                 yield request, error_response(error)
-        for group in merge(jobs):
+        for group in requests.affordable_groups(jobs):
             yield from self.answer_together(group)
 
     def plan(self, request: Request) -> Job:
@@ -127,19 +125,6 @@ class Decompress(Model):
         for name in IMAGE_OUTPUTS.keys() & job.request.requested_output_names():
             outputs[name] = requests.pad(self, [rescale(image, IMAGE_OUTPUTS[name]) for image in images])
         return outputs
-
-
-def merge(jobs: list[Job]) -> Iterator[list[Job]]:
-    group: list[Job] = []
-    size = 0
-    for job in jobs:
-        if group and size + job.result_bytes > MAX_MERGED_BYTES:
-            yield group
-            group, size = [], 0
-        group.append(job)
-        size += job.result_bytes
-    if group:
-        yield group
 
 
 def rescale(image: Array, dtype: np.dtype) -> Array:

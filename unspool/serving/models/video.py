@@ -1,26 +1,53 @@
 """The `video_frames` model."""
 
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from unspool.errors import InputError
 from unspool.serving import requests
-from unspool.serving.model import Model, Outputs, Request, optional_input
+from unspool.serving.model import Answers, Model, Outputs, Request, error_response, optional_input
 from unspool.video import describe_clip, read_frames
+
+CONCURRENT_REQUESTS = 16
+
+
+class Job(NamedTuple):
+    """One request whose options have been checked."""
+
+    request: Request
+    clips: list[np.ndarray]
+    options: dict[str, Any]
+    result_bytes: int
 
 
 class VideoFrames(Model):
-    def load(self) -> None:
-        self.threads = ThreadPoolExecutor()
+    """Requests that waited together run side by side, because one clip keeps only one of the GPU's decoders busy."""
 
-    def answer(self, request: Request) -> Outputs:
+    def load(self) -> None:
+        self.request_threads = ThreadPoolExecutor(CONCURRENT_REQUESTS, initializer=self.use_device)
+        self.clip_threads = ThreadPoolExecutor()
+
+    def answer_all(self, batch: list[Request]) -> Answers:
+        jobs = []
+        for request, planned in [(request, self.request_threads.submit(self.plan, request)) for request in batch]:
+            try:
+                jobs.append(planned.result())
+            except Exception as error:
+                yield request, error_response(error)
+        for group in requests.affordable_groups(jobs):
+            running = deque(self.request_threads.submit(self.read, job) for job in group)
+            for job in group:
+                yield job.request, self.respond(job.request, running.popleft().result)
+
+    def plan(self, request: Request) -> Job:
         clips, names = requests.files(request)
         key, wanted = wanted_frames(request, names)
         size, rotate = same_for_all(request, "size"), same_for_all(request, "rotate") != (False,)
         if size is None:
-            sides = [(clip.height, clip.width) for clip in self.threads.map(describe_clip, clips, names)]
+            sides = [(clip.height, clip.width) for clip in self.clip_threads.map(describe_clip, clips, names)]
             if not rotate:
                 # These are the sides as shown, and any clip may be stored the other way round.
                 sides = [(max(pair), max(pair)) for pair in sides]
@@ -28,12 +55,15 @@ class VideoFrames(Model):
             sides = [size] * len(clips)
         # A tensor with no elements has no address, which the Python backend cannot pass on, so T is at least 1.
         shapes = [(max(len(row), 1), *pair, 3) for row, pair in zip(wanted, sides, strict=True)]
-        requests.check_result_size(self, request, requests.padded_size(shapes))
-        options: dict[str, Any] = {key: wanted, "size": size, "rotate": rotate}
-        frames = read_frames(clips, device=self.device, names=names, **options)
+        result_bytes = requests.padded_size(shapes)
+        requests.check_result_size(self, request, result_bytes)
+        return Job(request, clips, {key: wanted, "size": size, "rotate": rotate, "names": names}, result_bytes)
+
+    def read(self, job: Job) -> Outputs:
+        frames = read_frames(job.clips, device=self.device, **job.options)
         padded = requests.pad(self, frames)
         return {
-            "frames": padded if padded.size else np.zeros((len(clips), 1, *padded.shape[2:]), np.uint8),
+            "frames": padded if padded.size else np.zeros((len(frames), 1, *padded.shape[2:]), np.uint8),
             "shape": np.array([clip.shape for clip in frames], np.int64),
         }
 
