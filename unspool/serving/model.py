@@ -25,7 +25,7 @@ Answers: TypeAlias = Iterator[tuple[Request, Response]]
 Outputs: TypeAlias = dict[str, Array]
 
 # CuPy keeps freed blocks for reuse. Past this much, they go back to the driver for the other models to use.
-MAX_IDLE_GPU_BYTES = 2 * 2**30
+MAX_IDLE_GPU_BYTES = 5 * 2**29
 MAX_UNCOLLECTED_SAMPLES = 2**24
 CONSUMED_CAPSULE = b"used_dltensor"
 

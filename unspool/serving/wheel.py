@@ -17,7 +17,10 @@ def prepare(scratch: Path) -> tuple[list[str], dict[str, str]]:
     """Lay out a backend directory beside the models in `scratch`. Return the command's start and its environment."""
     spec = importlib.util.find_spec("pytriton")
     if spec is None or spec.origin is None:
-        raise SetupError('Triton is not installed. Install the "server" extra, or name a binary with --tritonserver.')
+        raise SetupError(
+            'Triton is not installed. For the CPU, install the "server" extra. Beside a "gpu" extra, run '
+            "`pip install --no-deps nvidia-pytriton==0.7.0`."
+        )
     package = Path(spec.origin).parent
     home = package / "tritonserver"
     stub = home / "python_backend_stubs" / PYTHON_VERSION / "triton_python_backend_stub"
