@@ -1,6 +1,6 @@
 """Time and memory through Triton: three huge TIFFs, a user's model behind them, and the codec.
 
-    python -m benchmarks.serving [tiff] [codec] [--requests 50] [--height 5000 --width 10000]
+    python -m benchmarks.serving [tiff] [reconstruct] [decompress] [--requests 50] [--height 5000 --width 10000]
 
 A footprint is all the GPU memory that the server holds: every process's CUDA context, the pool and load-time buffers.
 Without a GPU, memory is the host's. Each call is given one file three times.
@@ -35,6 +35,7 @@ from unspool_client.regions import Region
 from unspool_client.transport import Call
 
 GPU_POOL = 1_900_000_000
+PARTS = ("tiff", "reconstruct", "decompress")
 KODAK = (512, 768)
 Case = tuple[str, Callable[[], dict[str, Any]]]
 
@@ -141,7 +142,7 @@ class Bench:
         psnr = -10 * np.log10(np.mean((result.image[::97] - self.image[::97] / 255) ** 2))
         return memory | {"warm_seconds": spread(times), "psnr": round(float(psnr), 2)}
 
-    def decompress(self) -> dict[str, Any]:
+    def decompress(self) -> Iterator[Case]:
         codec, count = Codec(device=self.device), 128 if self.device == "gpu" else 8
         files = [codec.encode(photograph(*KODAK, seed)) for seed in range(count)]
         expected = to_host(codec.decode(files[-1])).astype(int)
@@ -159,18 +160,20 @@ class Bench:
 
         quarters = [files[start : start + count // 4] for start in range(0, count, count // 4)]
         with Client(self.server.grpc) as client, ThreadPoolExecutor(32) as threads:
-            return {
-                "in process, pixels left on the device": rate(lambda: codec.decode_batch(files)),
-                "one file a request, in turn": rate(lambda: list(map(singly, files))),
-                "one file a request, 32 at once": rate(lambda: list(threads.map(singly, files))),
-                "Client, four batches at once": rate(lambda: list(threads.map(client.decompress, quarters))[-1]),
+            ways: dict[str, Callable[[], list[Any]]] = {
+                "in process, pixels left on the device": lambda: codec.decode_batch(files),
+                "one file a request, in turn": lambda: list(map(singly, files)),
+                "one file a request, 32 at once": lambda: list(threads.map(singly, files)),
+                "Client, four batches at once": lambda: list(threads.map(client.decompress, quarters))[-1],
             }
+            for name, work in ways.items():
+                yield f"decompress: {name}", functools.partial(rate, work)
 
 
 def cases(args: argparse.Namespace) -> Iterator[Case]:
     device = resolve_device(args.device)
     empty_gpu = gpu_memory() if device == "gpu" else 0
-    image = photograph(args.height, args.width)
+    image = photograph(*((args.height, args.width) if set(args.parts) != {"decompress"} else KODAK))
     file = deep_tiff(image)
     serve = functools.partial(running_server, f"--device={device}", f"--gpu-pool={GPU_POOL}", "--drain-seconds=0")
     if "tiff" in args.parts:
@@ -181,25 +184,27 @@ def cases(args: argparse.Namespace) -> Iterator[Case]:
                 yield "server for TIFFs, at rest", bench.at_rest
                 yield "tiff_to_tensor", lambda: bench.read_tiffs(args.requests)
                 yield "user's model in an ensemble", bench.ensemble
-    if "codec" in args.parts:
+    if "reconstruct" in args.parts:
         with serve() as server:
             bench = Bench(server, device, empty_gpu, image, file)
             yield "server with every model, at rest", bench.at_rest
             yield "reconstruct's DALI model", bench.dali_model
             yield "reconstruct", bench.reconstruct
-            yield "decompress", bench.decompress  # last, because it gives this process a CUDA context
+    if "decompress" in args.parts:  # last, because it gives this process a CUDA context
+        with serve("--models=decompress") as server:
+            yield from Bench(server, device, empty_gpu, image, file).decompress()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="*", default=["tiff", "codec"])
+    parser.add_argument("parts", nargs="*", default=PARTS)
     parser.add_argument("--device", choices=("auto", "cpu", "gpu"), default="auto")
     parser.add_argument("--requests", type=int, default=6, help="of tiff_to_tensor, to show any growth")
     parser.add_argument("--height", type=int, default=5000)
     parser.add_argument("--width", type=int, default=10000)
     args = parser.parse_args()
-    if not set(args.parts) <= {"tiff", "codec"} or args.requests < 2:
-        parser.error("the parts are tiff and codec, and --requests is at least 2")
+    if not set(args.parts) <= set(PARTS) or args.requests < 2:
+        parser.error(f"the parts are {PARTS}, and --requests is at least 2")
     results: dict[str, Any] = {"device": resolve_device(args.device), "height": args.height, "width": args.width}
     for name, measure in cases(args):
         try:

@@ -26,14 +26,20 @@ def processes(server: RunningServer) -> list[psutil.Process]:
     return [launcher, *launcher.children(recursive=True)]
 
 
+def heaps(server: RunningServer) -> dict[str, int]:
+    """The heap of each of the server's processes, which are named after their models."""
+    sizes: dict[str, int] = {}
+    for process in processes(server):
+        name = next((word.removesuffix("_0_0") for word in process.cmdline() if word.endswith("_0_0")), process.name())
+        lines = Path(f"/proc/{process.pid}/smaps").read_text().splitlines()
+        sizes[name] = sizes.get(name, 0) + sum(
+            1024 * int(line.split()[1]) for line in lines if line.startswith("Anonymous:")
+        )
+    return sizes
+
+
 def host_bytes(server: RunningServer) -> int:
-    """The heaps of the server's processes."""
-    return sum(
-        1024 * int(line.split()[1])
-        for process in processes(server)
-        for line in Path(f"/proc/{process.pid}/smaps").read_text().splitlines()
-        if line.startswith("Anonymous:")
-    )
+    return sum(heaps(server).values())
 
 
 def shared_bytes(server: RunningServer) -> int:

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from benchmarks.measure import save
-from benchmarks.serving_memory import gpu_gauge, host_bytes, shared_bytes
+from benchmarks.serving_memory import gpu_gauge, heaps, host_bytes, shared_bytes
 from tests.serving.files import levels_apart, picture, tiff
 from tests.video.clips import encode, numbers
 from unspool import Codec
@@ -133,10 +133,11 @@ def main() -> None:
     parser.add_argument("--requests", type=int, default=10_000)
     parser.add_argument("--clients", type=int, default=16)
     args = parser.parse_args()
-    device, memory = resolve_device(args.device), []
+    device, memory, by_process = resolve_device(args.device), [], []
 
     def report(reading: dict[str, int]) -> None:
         memory.append(reading)
+        by_process.append(heaps(server))
         print(reading, flush=True)
 
     with running_server(f"--device={device}") as server:
@@ -144,7 +145,11 @@ def main() -> None:
         outcomes = soak(server, device, args.requests, args.clients, report)
         took = round(time.perf_counter() - start, 1)
     growth = {key: memory[-1][key] - memory[ROUNDS // 2 - 1][key] for key in ("host_mb", "shared_mb", "gpu_mb")}
+    growers = {
+        name: round((size - by_process[ROUNDS // 2 - 1][name]) / 1e6, 1) for name, size in by_process[-1].items()
+    }
     results = {"device": device, "clients": args.clients, "seconds": took, "outcomes": outcomes, "growth": growth}
+    results["host_growth_mb"] = growers
     save("soak", results | {"memory": memory})
     print(results)
     if outcomes.keys() - {"right", "refused"} or max(growth.values()) > MARGIN_MB:
