@@ -4,6 +4,8 @@ CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: \([0-9]*\).*/
 EXTRA ?= $(if $(CUDA),$(if $(filter 12,$(CUDA)),gpu,gpu-cuda13),server)
 # The GPU extras bring their own TensorRT-RTX. Without a GPU it still builds engines, which the tests check.
 BUILDER := $(if $(filter server,$(EXTRA)),tensorrt-rtx-cu13==1.6.1.120)
+# pyproject.toml says why the GPU extras cannot name it.
+TRITON := $(BIN)/pip install --quiet --no-deps nvidia-pytriton==0.7.0
 
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
@@ -38,8 +40,10 @@ $(BIN)/pip:
 
 .venv/$(EXTRA).installed: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[$(EXTRA)]' scikit-image
+	$(TRITON)
 	touch $@
 
 .venv/$(EXTRA)-dev.installed: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[$(EXTRA),dev]' $(BUILDER)
+	$(TRITON)
 	touch $@ .venv/$(EXTRA).installed

@@ -37,7 +37,7 @@ def write_checkpoint(
 ) -> Checkpoint:
     archive, thresholds = io.BytesIO(), io.BytesIO()
     sizes = np.array([len(table) for table in frequencies], np.int32)
-    np.savez_compressed(archive, frequencies=np.concatenate(frequencies), table_sizes=sizes, **entropy)  # type: ignore[arg-type]
+    np.savez_compressed(archive, frequencies=np.concatenate(frequencies), table_sizes=sizes, **entropy)
     np.save(thresholds, rounding)
     files = {f"{name}.onnx": graph.SerializeToString() for name, graph in graphs.items()}
     files |= {"entropy.npz": archive.getvalue(), "rounding.npy": thresholds.getvalue()}

@@ -3,6 +3,7 @@
 import copy
 import logging
 import warnings
+from typing import Any
 
 import onnx
 import torch
@@ -32,7 +33,7 @@ def _export(network: nn.Module, inputs: dict[str, tuple[int, int]], output: str)
         logging.getLogger(noisy).setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
         program = torch.onnx.export(
-            _ChannelsLast(copy.deepcopy(network)).cpu().half().to(memory_format=torch.contiguous_format).eval(),  # type: ignore[call-overload]
+            _ChannelsLast(copy.deepcopy(network)).cpu().half().to(memory_format=torch.contiguous_format).eval(),
             tuple(examples),
             input_names=list(inputs),
             output_names=[output],
@@ -45,7 +46,8 @@ def _export(network: nn.Module, inputs: dict[str, tuple[int, int]], output: str)
     model = program.model_proto
     # The exporter records source paths and stack traces, which do not belong in a shared file.
     graph = model.graph
-    for part in (model, graph, *graph.node, *graph.input, *graph.output, *graph.initializer):
+    parts: list[Any] = [model, graph, *graph.node, *graph.input, *graph.output, *graph.initializer]
+    for part in parts:
         del part.metadata_props[:]
     del graph.value_info[:]
     onnx.checker.check_model(model)

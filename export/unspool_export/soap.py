@@ -51,7 +51,7 @@ class _Group:
         self.gradient.mul_(factor).nan_to_num_(0, 0, 0)
         direction = _adam(_rotate(self.gradient, self.bases), self.mean, self.variance)
         update = _rotate(direction, [basis.mT for basis in self.bases]) * rate
-        torch._foreach_mul_(self.weights, shrink)  # type: ignore[call-overload]
+        torch._foreach_mul_(self.weights, shrink)  # type: ignore[arg-type]
         torch._foreach_sub_(self.weights, self.unstacked(update))  # type: ignore[arg-type]
 
     def observe(self) -> None:

@@ -1,11 +1,11 @@
 """The `.nic` container. docs/format.md is its specification."""
 
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+import imagecodecs
 import numpy as np
-from imagecodecs import deflate_crc32 as crc32  # zlib's CRC-32, several times as fast
 
 from unspool.errors import InputError
 from unspool.sources import Source, source_bytes, source_name
@@ -19,8 +19,10 @@ MAX_TILE = 2048
 
 _FIXED = struct.Struct("<4sBBBB8sIIQIHHhHH")
 _CHUNK = struct.Struct("<4sI")
-_DTYPES = {8: np.dtype(np.uint8), 16: np.dtype(np.uint16)}
+_DTYPES: dict[int, np.dtype] = {8: np.dtype(np.uint8), 16: np.dtype(np.uint16)}
 _REMEDY = "Fetch or encode it again."
+
+crc32: Callable[..., int] = imagecodecs.deflate_crc32  # zlib's CRC-32, several times as fast
 
 
 class Header(NamedTuple):

@@ -127,7 +127,7 @@ class Codec:
         for index, source in enumerate(sources):
             stream = self.checkpoint.open(source, source_name(source, index) if names is None else names[index])
             header = stream.header
-            region = check_region(None if regions is None else regions[index], *header.shape[:2], stream.name)
+            region = check_region(None if regions is None else regions[index], header.height, header.width, stream.name)
             if region[2] * region[3] * header.bands > most_pixels or header.bands > most_bands:
                 check_size(region[2], region[3], header.bands, stream.name)
             plan.add(stream, region)

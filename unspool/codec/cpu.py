@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
+from types import ModuleType
 from typing import Any
 
 import numba
@@ -21,7 +22,7 @@ PAGE_COLUMNS = 24  # With the checkpoint's canvas rows, this bounds the latents 
 
 
 class CpuBackend:
-    xp = np
+    xp: ModuleType = np
     batch_latents = tiles_at_once = 1  # Batching gains nothing here, and an image alone needs no padding.
 
     def __init__(self, checkpoint: Checkpoint, synthesize: Synthesize | None) -> None:
@@ -179,7 +180,7 @@ def _latent_places(plan: Plan, piece: Piece, rows: np.ndarray) -> np.ndarray:
 def _neighbourhoods(features: np.ndarray, size: int) -> np.ndarray:
     if size > 1:
         padded = np.pad(features, [(1, 1), (1, 1), (0, 0)])
-        features = np.lib.stride_tricks.sliding_window_view(padded, (size, size), (0, 1)).transpose(0, 1, 3, 4, 2)
+        features = np.lib.stride_tricks.sliding_window_view(padded, (size, size, padded.shape[2]))
     return features.reshape(features.shape[0] * features.shape[1], -1)
 
 

@@ -23,6 +23,7 @@ from unspool.codec.runtimes import CapturedEngine, Engine, canvas_shapes, fixed_
 SMALL_PAGE = 64
 PAGE_ROWS = (48, 96, 192)
 SOURCES = ("layout.cuh", "rans.cu", "scales.cu", "canvas.cu", "encoder.cu")
+_URGENT = {"priority": -1} if hasattr(cupy.cuda.Stream, "priority") else {}  # CuPy 13 has no priorities.
 _C_TYPES = {int: np.int32, float: np.float32}
 
 
@@ -60,7 +61,7 @@ def _summaries(tables: Tables) -> np.ndarray:
 def _uploaded(plan: Plan) -> list[cupy.ndarray]:
     """The plan's tile table, piece table and coded bytes, in one transfer."""
     if plan.uploaded is None:
-        tables = [table.view(np.uint8) for table in (plan.tiles.table, as_table(plan.pieces))]
+        tables = [table.view(np.uint8).data for table in (plan.tiles.table, as_table(plan.pieces))]
         ends = [0, *itertools.accumulate([*map(len, tables), plan.tiles.size])]
         pinned, on_gpu = cupy.cuda.alloc_pinned_memory(ends[-1]), cupy.empty(ends[-1], np.uint8)
         room, position = np.frombuffer(pinned, np.uint8, ends[-1]).data, 0
@@ -85,7 +86,7 @@ class GpuBackend:
         self._lock = threading.Lock()
         self._stream = cupy.cuda.Stream(non_blocking=True)
         # Entropy decoding is long but leaves the GPU nearly idle, so it runs beside earlier plans' synthesis.
-        self._entropy_streams = [cupy.cuda.Stream(non_blocking=True, priority=-1) for _ in range(2)]
+        self._entropy_streams = [cupy.cuda.Stream(non_blocking=True, **_URGENT) for _ in range(2)]
         self._page_rows = [rows for rows in PAGE_ROWS if 4 * rows <= checkpoint.canvas_rows] or [PAGE_ROWS[0]]
 
         entropy = self._entropy
