@@ -1,6 +1,6 @@
 import pytest
 
-from unspool.tiff import bands, engine, rounds, storage
+from unspool.tiff import bands, engine, storage
 
 
 @pytest.fixture
@@ -9,4 +9,3 @@ def small_bands(monkeypatch):
     monkeypatch.setattr(bands, "BAND_BYTES", 4000)
     monkeypatch.setattr(engine, "BYTES_WORTH_A_THREAD", 1000)
     monkeypatch.setattr(storage, "PIECE_BYTES", 1500)
-    monkeypatch.setattr(rounds, "FEWEST_DEFLATE_SEGMENTS", 1)

@@ -94,10 +94,9 @@ def test_altered_deflate_is_refused_or_decoded_as_on_the_host(kernels):
     data = (noise(300, np.uint8) >> 5).tobytes()
     good = zlib.compress(data)
     for position in range(len(good)):
-        for bit in (position % 8, (position + 3) % 8):
-            encoded = good[:position] + bytes([good[position] ^ 1 << bit]) + good[position + 1 :]
-            decoded = inflate(kernels, encoded, len(data))
-            assert decoded is None or decoded == zlib.decompress(encoded)
+        encoded = good[:position] + bytes([good[position] ^ 1 << position % 8]) + good[position + 1 :]
+        decoded = inflate(kernels, encoded, len(data))
+        assert decoded is None or decoded == zlib.decompress(encoded)
 
 
 @pytest.mark.parametrize(

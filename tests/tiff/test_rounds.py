@@ -14,11 +14,12 @@ from unspool.devices import to_host
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("compression", ["lzw", "zlib"])
-@pytest.mark.parametrize("layout", [{"rowsperstrip": 8}, {"tile": (64, 96)}], ids=["strips", "tiles"])
+@pytest.mark.parametrize("layout", [{"rowsperstrip": 8}, {"tile": (256, 256)}], ids=["strips", "tiles"])
 def test_sound_files_never_fall_back_to_the_host(compression, layout, monkeypatch):
     image = noise((803, 700, 3))
     image[:600] >>= 8
     image[200:300] = image[200, :7].repeat(100, axis=0)
+    image[300:400] = 0
     image[400:500] = np.tile(image[400, :7], (100, 1))
     monkeypatch.setattr("unspool.tiff.bands.BAND_BYTES", 2**17)
     monkeypatch.delattr("unspool.tiff.gpu.fill")

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -78,7 +79,9 @@ def _worker_count(tasks: Sequence[Task], bytes_each: int) -> int:
 def run_on_cpu(tasks: Sequence[Task]) -> None:
     size = max(task.band.buffer_bytes for task in tasks)
     # A codec may hold its input and its own copy of the output beside the buffer.
-    share_out(tasks, [_CpuWorker(size) for _ in range(_worker_count(tasks, 2 * size))])
+    workers = [_CpuWorker(size) for _ in range(_worker_count(tasks, 2 * size))]
+    with ThreadPoolExecutor(len(workers), "unspool-tiff") as pool:
+        share_out(pool, tasks, workers)
 
 
 class _CpuWorker:

@@ -1,12 +1,13 @@
 """The engine's GPU workers. Each has a stream, a pinned buffer and a slice of one scratch allocation.
 
 While one worker's round is copied into pinned memory by the host's threads, the others' are uploaded and decoded.
+docs/tiff.md says why DALI is not the decoder here.
 """
 
 import os
 import threading
 from collections.abc import Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from importlib.resources import files
 
 import cupy
@@ -22,10 +23,13 @@ from unspool.tiff.values import coloured
 
 SCRATCH_BYTES = 320 * 2**20
 MAX_STREAMS = 4
-HOST_THREADS = MAX_WORKERS
-THREADS, WARP = 512, 32  # as in the kernels
-LAUNCHES = {"lzw": [("decode_lzw", THREADS)], "deflate": [("decode_deflate", WARP), ("check_adler", THREADS)]}
+THREADS = 512  # as in kernels.cu
+LAUNCHES = {"lzw": ["decode_lzw"], "deflate": ["decode_deflate", "check_adler"]}
 
+# Kept between calls, because starting threads can take a fifth of one. Workers wait on the host's threads, so one
+# pool for both could deadlock.
+_WORKER_THREADS = ThreadPoolExecutor(4 * MAX_WORKERS, "unspool-tiff-gpu")
+_HOST_THREADS = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MAX_WORKERS), "unspool-tiff")
 _COMPILING = threading.Lock()  # CuPy compiles on first use, and would do so once in every thread
 _KERNELS = cupy.RawModule(
     code="".join(files(__package__).joinpath(name).read_text() for name in ("kernels.cu", "inflate.cu"))
@@ -51,8 +55,7 @@ def run_on_gpu(tasks: Sequence[Task]) -> None:
     slices = scratch[:needed].reshape(count, -1)
     # The pool may have handed out memory that work queued on the caller's stream still uses.
     cupy.cuda.get_current_stream().synchronize()
-    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), HOST_THREADS), "unspool-tiff") as pool:
-        share_out(rounds, [_Worker(part[:sample_bytes], part[sample_bytes:], pool) for part in slices])
+    share_out(_WORKER_THREADS, rounds, [_Worker(part[:sample_bytes], part[sample_bytes:]) for part in slices])
 
 
 def _kernel(name: str) -> cupy.RawKernel:
@@ -61,8 +64,8 @@ def _kernel(name: str) -> cupy.RawKernel:
 
 
 class _Worker:
-    def __init__(self, samples: Array, packed: Array, pool: Executor) -> None:
-        self._samples, self._packed, self._pool = samples, packed, pool
+    def __init__(self, samples: Array, packed: Array) -> None:
+        self._samples, self._packed = samples, packed
         self._pinned = cupyx.empty_pinned(max(samples.size, packed.size), np.uint8)
         self._device_id = cupy.cuda.runtime.getDevice()
         self._stream = cupy.cuda.Stream(non_blocking=True)
@@ -80,17 +83,17 @@ class _Worker:
 
     def _decode_on_host(self, work: Round) -> None:
         if len(work.tasks) == 1:
-            fill(work.tasks[0].band, self._pinned, self._pool)
+            fill(work.tasks[0].band, self._pinned, _HOST_THREADS)
         else:
             places = [(task.band, self._pinned[start:]) for task, start in zip(work.tasks, work.starts, strict=True)]
-            run_all(self._pool, fill, places)
+            run_all(_HOST_THREADS, fill, places)
         self._samples[: work.sample_bytes].set(self._pinned[: work.sample_bytes], self._stream)
         for task, start in zip(work.tasks, work.starts, strict=True):
             _restore(task.band, self._samples[start:], task.band.rows)
             self._place(task, start)
 
     def _decode_on_gpu(self, codec: str, tasks: Sequence[Task]) -> bool:
-        """Fill the tasks' targets only if every segment decodes to exactly its size."""
+        """Return whether every segment decoded to exactly its size. If not, the tasks' targets hold rubbish."""
         bands = [task.band for task in tasks]
         height, row_bytes = bands[0].plane.segment_height, bands[0].row_bytes
         whole = height * row_bytes
@@ -98,31 +101,29 @@ class _Worker:
         sizes = np.full(ends[-1], whole)
         sizes[ends - 1] = [((band.rows - 1) % height + 1) * row_bytes for band in bands]
         written = self._decompress(codec, bands, whole)
-        if not ((written == sizes) | (written == whole)).all():
-            return False
         _restore(bands[0], self._samples, len(sizes) * height)
         for task, first in zip(tasks, [0, *ends[:-1].tolist()], strict=True):
             self._place(task, first * whole)
-        return True
+        self._stream.synchronize()
+        return bool(((written == sizes) | (written == whole)).all())
 
     def _decompress(self, codec: str, bands: Sequence[Band], whole: int) -> np.ndarray:
-        """Decode the segments `whole` bytes apart. Return each one's size, or -1 if it is irregular."""
+        """Queue decoding to places `whole` bytes apart. The answer will hold each size, or -1 if irregular."""
         offsets = np.concatenate([band.offsets for band in bands])
         counts = np.concatenate([band.counts for band in bands])
         order, table_bytes = np.argsort(offsets), TABLE_BYTES * len(counts)
         starts = table_bytes + bands[0].layout.storage.gather(
-            offsets[order], counts[order], self._pinned[table_bytes:], gap=GAP_BYTES, pool=self._pool
+            offsets[order], counts[order], self._pinned[table_bytes:], gap=GAP_BYTES, pool=_HOST_THREADS
         )
         host_table = self._pinned[:table_bytes].view(np.int32)
         host_table[2 * order], host_table[1::2] = starts, counts
         size = int(starts[-1] + counts[order[-1]])
         self._packed[:size].set(self._pinned[:size], self._stream)
         table = self._packed[:table_bytes].view(np.int32)
-        for name, threads in LAUNCHES[codec]:
-            _kernel(name)((len(counts),), (threads,), (self._packed, table, self._samples, np.int32(whole)))
+        for name in LAUNCHES[codec]:
+            _kernel(name)((len(counts),), (THREADS,), (self._packed, table, self._samples, np.int32(whole)))
         # Into pinned memory: a pageable copy would hold up the other workers' calls while it waits.
-        table.get(self._stream, out=host_table)
-        self._stream.synchronize()
+        table.get(self._stream, out=host_table, blocking=False)
         return host_table[1::2]
 
     def _place(self, task: Task, start: int) -> None:

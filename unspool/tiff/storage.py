@@ -14,7 +14,7 @@ from unspool.errors import InputError
 from unspool.sources import Source, source_bytes
 from unspool.tiff.threads import run_all
 
-PIECE_BYTES = 4 * 2**20  # copied by one thread
+PIECE_BYTES = 12 * 2**20  # copied by one thread; smaller pieces lose more to waking threads than they gain
 
 
 class BufferFile(io.RawIOBase):
