@@ -18,6 +18,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -48,7 +49,8 @@ TRANSFORM = transforms.Compose(
     ]
 )
 CORES = len(os.sched_getaffinity(0))
-CASES = ("shard workers", "unspool nic", "unspool jpeg", "dali jpeg", "torchvision jpeg")
+CASES = ("unspool nic", "dali jpeg", "torchvision jpeg", "unspool jpeg", "shard workers")
+WARM_UP_BATCHES = 12
 
 
 def write_shards(folder: Path, files: list[bytes], extension: str, copies: int, *, gzipped: bool = False) -> Path:
@@ -121,9 +123,9 @@ def cpu_seconds() -> float:
     return sum(sum(member.cpu_times()[:2]) for member in (process, *process.children(recursive=True)))
 
 
-def drain(epoch: Epoch) -> int:
+def drain(batches: Iterable[torch.Tensor]) -> int:
     count = 0
-    for images in epoch():
+    for images in batches:
         if images.shape[1:] != (3, 224, 224) or images.dtype != torch.float32:
             raise ValueError(f"A batch is {images.dtype} {tuple(images.shape)}.")
         count += len(images)
@@ -133,44 +135,41 @@ def drain(epoch: Epoch) -> int:
 
 
 def throughput(epoch: Epoch, seconds: float) -> dict[str, Any]:
-    """Whole epochs after the first, each timed from its start."""
-    drain(epoch)
+    """Whole epochs after a warm-up, each timed from its start."""
+    drain(islice(epoch(), WARM_UP_BATCHES))
     rates: list[float] = []
     start, cpu_before = time.perf_counter(), cpu_seconds()
     while not rates or time.perf_counter() - start < seconds:
         begun = time.perf_counter()
-        rates.append(drain(epoch) / (time.perf_counter() - begun))
+        rates.append(drain(epoch()) / (time.perf_counter() - begun))
     cores = (cpu_seconds() - cpu_before) / (time.perf_counter() - start)
     return {"images_per_second": measure.spread(rates), "cpu_cores": round(cores, 1)}
 
 
-def shard_workers(folder: Path, runs: int = 2) -> dict[str, Any]:
+def shard_reader(folder: Path, workers: int) -> Pipeline:
+    @pipeline_def(batch_size=64, num_threads=1, device_id=None, py_num_workers=workers)
+    def define() -> Any:
+        source = ShardSource(folder, 64, fields=["label"])
+        options = {"batch": True, "batch_info": True, "parallel": True, "prefetch_queue_depth": 2 * workers}
+        return fn.external_source(source, num_outputs=1, **options)[0]
+
+    pipeline = define()
+    pipeline.start_py_workers()
+    return pipeline
+
+
+def shard_workers(readers: dict[int, Pipeline]) -> dict[str, Any]:
     """The first epoch over gzipped shards, with nothing decoded, so that inflating them is the bottleneck."""
-
-    def start(workers: int) -> Pipeline:
-        @pipeline_def(batch_size=64, num_threads=1, device_id=None, py_num_workers=workers)
-        def define() -> Any:
-            source = ShardSource(folder, 64, fields=["label"])
-            options = {"batch": True, "batch_info": True, "parallel": True, "prefetch_queue_depth": 2 * workers}
-            return fn.external_source(source, num_outputs=1, **options)[0]
-
-        pipeline = define()
-        pipeline.start_py_workers()
-        return pipeline
-
-    # DALI will not fork once CUDA has started, so every worker is started before any pipeline is built.
-    waiting = [(workers, start(workers)) for _ in range(runs) for workers in (1, 4)]
-    rates: dict[int, list[float]] = {1: [], 4: []}
-    while waiting:
-        workers, pipeline = waiting.pop()
+    rates = {}
+    while readers:
+        workers, pipeline = readers.popitem()
         pipeline.build()
         count, begun = 0, time.perf_counter()
         with contextlib.suppress(StopIteration):
             while True:
                 count += len(pipeline.run()[0])
-        rates[workers].append(count / (time.perf_counter() - begun))
-    one, four = (measure.spread(values) for values in rates.values())
-    return {"samples_per_second": {"1": one, "4": four}, "speedup": round(four["median"] / one["median"], 2)}
+        rates[workers] = round(count / (time.perf_counter() - begun), 1)
+    return {"samples_per_second": rates, "speedup": round(rates[4] / rates[1], 2)}
 
 
 def prepare(args: argparse.Namespace) -> Path:
@@ -190,9 +189,7 @@ def prepare(args: argparse.Namespace) -> Path:
     return inputs
 
 
-def run_case(case: str, args: argparse.Namespace, inputs: Path, scratch: Path) -> dict[str, Any]:
-    if case == "shard workers":
-        return shard_workers(inputs / "gzipped")
+def run_loader(case: str, args: argparse.Namespace, inputs: Path, scratch: Path) -> dict[str, Any]:
     copies = -(-args.samples // args.crops)
     files = [(inputs / "classes" / str(number) / "0.jpg").read_bytes() for number in range(args.crops)]
     if case == "unspool nic":
@@ -209,6 +206,14 @@ def run_case(case: str, args: argparse.Namespace, inputs: Path, scratch: Path) -
         return throughput(epoch, args.seconds) | sizes
 
 
+def nic_ratios(cases: dict[str, Any]) -> dict[str, float]:
+    rates = {
+        case: found["images_per_second"]["median"] for case, found in cases.items() if "images_per_second" in found
+    }
+    nic = rates.pop("unspool nic", None)
+    return {case: round(nic / rate, 2) for case, rate in rates.items()} if nic else {}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add_photo_options(parser)
@@ -223,22 +228,23 @@ def main() -> None:
     if args.prepare:
         return
     settings = {"distinct_images": args.crops, "batch_size": args.batch_size, "quality": args.quality}
+    # DALI will not fork once CUDA has started, so these workers are started first and wait for their turn.
+    readers = {count: shard_reader(inputs / "gzipped", count) for count in (1, 4) if "shard workers" in args.cases}
     cases: dict[str, Any] = {}
     with tempfile.TemporaryDirectory() as scratch:
         for case in (case for case in CASES if case in args.cases):
             start = time.perf_counter()
             try:
-                cases[case] = run_case(case, args, inputs, Path(scratch))
+                if case == "shard workers":
+                    cases[case] = shard_workers(readers)
+                else:
+                    cases[case] = run_loader(case, args, inputs, Path(scratch))
             except Exception as error:
                 traceback.print_exc()
                 cases[case] = {"error": str(error)}
             print(f"{case}: {cases[case]} ({time.perf_counter() - start:.0f} s)", flush=True)
-    rates = {
-        case: found["images_per_second"]["median"] for case, found in cases.items() if "images_per_second" in found
-    }
-    ratios = {case: round(rates["unspool nic"] / rate, 2) for case, rate in rates.items() if "unspool nic" in rates}
-    print(f"unspool nic, as a multiple of each: {ratios}")
-    measure.save("loading", {**settings, "cases": cases, "nic_speed_relative_to": ratios})
+            measure.save("loading", {**settings, "cases": cases, "nic_speed_relative_to": nic_ratios(cases)})
+    print(f"unspool nic, as a multiple of each: {nic_ratios(cases)}")
     sys.exit(any("error" in found for found in cases.values()))
 
 

@@ -19,7 +19,7 @@ from unspool.loading.codecs import shared_codec
 from unspool.loading.compose import translate
 from unspool.loading.dataset import Dataset
 from unspool.loading.pipelines import DecoderError, Pipelines
-from unspool.loading.planning import Plan, Planner
+from unspool.loading.planning import Plan, Planner, Refused
 from unspool.loading.prefetch import ahead
 from unspool.loading.sampler import Schedule, choose_rank, whole_number
 from unspool.loading.samples import has_image_extension
@@ -216,10 +216,17 @@ class _Engine:
                 yield batch, faults
 
     def _finish(self, epoch: int, step: int, planned: Future[Plan]) -> tuple[_Batch | None, list[str]]:
-        try:
-            return self._assemble(planned.result())
-        except DecoderError:  # decoding each JPEG on the host finds the culprit
-            return self._assemble(self._workers.submit("plan", epoch, step, True).result())
+        decode_jpeg = False
+        refused: Refused = {}
+        while True:
+            try:
+                return self._assemble(planned.result())
+            except DecoderError as error:
+                if decode_jpeg and not error.refused:
+                    raise
+                decode_jpeg |= not error.refused  # decoding each JPEG on the host finds the culprit
+                refused |= error.refused
+            planned = self._workers.submit("plan", epoch, step, decode_jpeg, refused)
 
     def _assemble(self, plan: Plan) -> tuple[_Batch | None, list[str]]:
         if not plan.groups:

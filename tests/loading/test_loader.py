@@ -16,6 +16,7 @@ from torchdata import nodes
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
+from tests.codec.files import rewritten
 from tests.loading import datasets
 from unspool import InputError
 from unspool.devices import to_host
@@ -224,6 +225,7 @@ def damaged_files(codec):
     return {
         "flipped nic": nic[:-5] + bytes([nic[-5] ^ 1]) + nic[-4:],
         "short nic": nic[:-5],
+        "bad stream": rewritten(nic, lambda tiles: [tile[:-1] for tile in tiles]),  # with the right checksums
         "short jpeg": jpeg[:-20],
         "bad scan": jpeg[: scan + 4] + b"\x09" + jpeg[scan + 5 :],  # only a decoder finds this
         "empty": b"",
@@ -232,7 +234,10 @@ def damaged_files(codec):
 
 @pytest.mark.parametrize(
     ("kind", "device"),
-    [*((kind, "cpu") for kind in ("flipped nic", "short nic", "short jpeg", "bad scan", "empty")), on_gpu("bad scan")],
+    [
+        *((kind, "cpu") for kind in ("flipped nic", "short nic", "bad stream", "short jpeg", "bad scan", "empty")),
+        *map(on_gpu, ("bad stream", "bad scan")),
+    ],
 )
 def test_a_bad_sample_is_named_or_skipped(kind, device, tmp_path):
     files = [datasets.as_file(datasets.picture(n), "JPEG") for n in range(6)]
@@ -247,6 +252,15 @@ def test_a_bad_sample_is_named_or_skipped(kind, device, tmp_path):
         assert labels(loader) == [0, 1, 2, 4, 5]
         assert len(loader.skipped) == 1 and "key3" in loader.skipped[0]
     assert loader.state_dict()["skipped"] == []
+
+
+def test_files_that_only_the_decoders_refuse_are_skipped_together(codec, device, tmp_path):
+    bad, good = damaged_files(codec), codec.encode(datasets.picture(0))
+    stream, scan = bad["bad stream"], bad["bad scan"]
+    path = datasets.write_images(tmp_path / "x.tar", [stream, good, scan, stream, good], "jpg")
+    loader = Loader(path, 5, transform=AUGMENT, device=device, num_workers=1, on_error="skip")
+    assert labels(loader) == [1, 4]
+    assert all(f"key{n}" in reason for n, reason in zip((0, 2, 3), loader.skipped, strict=True))
 
 
 def children():

@@ -84,7 +84,7 @@ def test_half_precision(shard, device):
 
 
 @pytest.mark.parametrize("kind", ["PNG", "JPEG", "nic"])
-def test_random_resized_crop_takes_the_chosen_box(kind, tmp_path, device, codec):
+def test_random_resized_crop_takes_the_chosen_box(kind, tmp_path, device, codec, capfd):
     picture = datasets.picture(1, 150, 200)
     file = codec.encode(picture) if kind == "nic" else datasets.as_file(picture, kind)
     whole = Image.fromarray(to_host(codec.decode(file))) if kind == "nic" else Image.open(io.BytesIO(file))
@@ -94,6 +94,7 @@ def test_random_resized_crop_takes_the_chosen_box(kind, tmp_path, device, codec)
     boxes = area.boxes(np.array([[150, 200]] * 6), lambda count: uniform(np.arange(6), count, 0, 0, "transform", 0))
     for image, box in zip(images, boxes.astype(int).tolist(), strict=True):
         assert datasets.psnr(image.permute(1, 2, 0), v1.functional.resized_crop(whole, *box, (48, 48))) > 36
+    assert "WARNING" not in "".join(capfd.readouterr())  # which nvImageCodec prints when it falls back to the CPU
 
 
 @pytest.mark.parametrize("size", [(375, 500), (60, 600)])

@@ -13,10 +13,11 @@ from nvidia.dali.types import DALIDataType
 
 from unspool.codec import Codec
 from unspool.devices import Array, Device, array_module, to_host
+from unspool.errors import InputError
 from unspool.images import to_rgb8
 from unspool.loading.catalog import Location
 from unspool.loading.codecs import shared_codec
-from unspool.loading.planning import Group, crops_while_decoding
+from unspool.loading.planning import Group, Refused, crops_while_decoding
 from unspool.loading.steps import Step
 from unspool.loading.streams import side_stream
 
@@ -24,7 +25,11 @@ HARDWARE_DECODER_LOAD = 0.9
 
 
 class DecoderError(RuntimeError):
-    """DALI could not decode one of a batch's files, and does not say which."""
+    """Files that passed their checks could not be decoded. `refused` has the `.nic` ones; DALI names no JPEG."""
+
+    def __init__(self, message: str, refused: Refused) -> None:
+        super().__init__(message)
+        self.refused = refused
 
 
 class Pipelines:
@@ -41,10 +46,10 @@ class Pipelines:
         """A finished N,C,H,W DALI tensor."""
         key = threading.get_ident(), group.is_nic
         with nullcontext() if self._gpu is None else side_stream(self._gpu) as stream:
-            # Taken out while it runs, because a pipeline that has failed cannot be used again.
-            pipeline = self._built.pop(key, None) or self._build(group.is_nic)
             # DALI reads these in place or in the background, so they are held until it has finished.
             images: list[Array] = self._decode_nic(group) if group.is_nic else group.files()
+            # Taken out while it runs, because a pipeline that has failed cannot be used again.
+            pipeline = self._built.pop(key, None) or self._build(group.is_nic)
             if group.is_nic and stream is not None:
                 # Capsules cost DALI far less Python than CuPy arrays do, and one kernel copies them all.
                 capsules = [image.__dlpack__(stream=-1) for image in images]
@@ -58,7 +63,7 @@ class Pipelines:
                 (output,) = pipeline.run(**inputs)
             except RuntimeError as error:
                 if not group.is_nic and "decoders." in str(error):
-                    raise DecoderError(str(error)) from error
+                    raise DecoderError(str(error), {}) from error
                 raise
         self._built[key] = pipeline
         return output.as_tensor()
@@ -66,7 +71,12 @@ class Pipelines:
     def _decode_nic(self, group: Group) -> list[Array]:
         codec = self._codec = self._codec or shared_codec(self._checkpoint, self._device)
         regions = None if group.regions is None else group.regions.tolist()
-        images = codec.decode_batch(group.files(), regions, group.names)
+        try:
+            images = codec.decode_batch(group.files(), regions, group.names)
+        except InputError as error:
+            if refused := _refused(codec, group):
+                raise DecoderError(str(error), refused) from error
+            raise
         return [image if image.shape[2:] == (3,) and image.dtype == np.uint8 else self._rgb8(image) for image in images]
 
     def _rgb8(self, image: Array) -> Array:
@@ -99,7 +109,21 @@ class Pipelines:
         if not cropped:
             return fn.decoders.image(files, **options)
         start, shape = fn.external_source(name="start"), fn.external_source(name="shape")
+        if self._device == "gpu":
+            # nvJPEG before 13.2 cannot smooth chroma in a region as Pillow does. Asked for both, nvImageCodec prints a
+            # warning for each file and decodes it on the CPU.
+            return fn.slice(fn.decoders.image(files, **options), start=start, shape=shape, axes=(0, 1))
         return fn.decoders.image_slice(files, start, shape, axis_names="HW", **options)
+
+
+def _refused(codec: Codec, group: Group) -> Refused:
+    refused = {}
+    for row, (file, name) in enumerate(zip(group.files(), group.names, strict=True)):
+        try:
+            codec.decode_batch([file], None if group.regions is None else [group.regions[row]], [name])
+        except InputError as error:
+            refused[name, file.tobytes()] = str(error)
+    return refused
 
 
 def _parameter(step: int, name: str) -> DataNode:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -13,6 +13,8 @@ from unspool.loading.samples import Sample
 from unspool.loading.screening import Screen, Screened
 from unspool.loading.seeding import uniform
 from unspool.loading.steps import Parameters, RandomArea, RandomCrop, Step, TooSmallError
+
+Refused: TypeAlias = dict[tuple[str, bytes], str]  # why the codec refused a file, by its name and contents
 
 
 @dataclass
@@ -57,8 +59,8 @@ class Planner:
     def count(self, shard: int) -> int:
         return self._reader.dataset.count(shard)
 
-    def plan(self, epoch: int, step: int, decode_jpeg: bool = False) -> Plan:
-        prepare = partial(self._prepare, decode_jpeg=decode_jpeg)
+    def plan(self, epoch: int, step: int, decode_jpeg: bool = False, refused: Refused | None = None) -> Plan:
+        prepare = partial(self._prepare, decode_jpeg=decode_jpeg, refused=refused)
         batch = self._reader.read(epoch, step, prepare, never_empty=self._reader.schedule.world_size > 1)
         if batch is None:
             raise InputError("The dataset has shrunk since the loader counted it. Start again.")
@@ -87,8 +89,10 @@ class Planner:
             )
         return plan
 
-    def _prepare(self, sample: Sample, decode_jpeg: bool) -> _Item:
+    def _prepare(self, sample: Sample, decode_jpeg: bool, refused: Refused | None) -> _Item:
         image = self._screen(sample.value(self._image_field), sample.name, decode_jpeg=decode_jpeg)
+        if refused and image.kind == "nic" and (reason := refused.get((sample.name, image.content))):
+            raise InputError(reason)
         item = _Item(sample.name, image, sample.label(self._label_field))
         if self._has_minimum_size:
             self._choose([item], 0, np.zeros(1, int))  # fails now, while it can still be skipped
