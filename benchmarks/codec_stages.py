@@ -9,6 +9,7 @@ import onnx
 
 from benchmarks.measure import seconds
 from unspool import Codec
+from unspool.codec.batches import plan_batch
 
 
 def _milliseconds(work: Callable[[], object]) -> float:
@@ -41,8 +42,8 @@ def _synthesis_multiply_adds(codec: Codec) -> int:
 def stage_times(codec: Codec, files: Sequence[bytes]) -> dict[str, Any]:
     backend: Any = codec._backend
     bandwidth, arithmetic = _peak_rates()
-    host = _milliseconds(lambda: [backend.pages(plan) for plan in codec._plans(files, None, None, None)])
-    [plan] = codec._plans(files, None, None, None)
+    host = _milliseconds(lambda: [backend.pages(plan) for plan in plan_batch(codec.checkpoint, files)])
+    [plan] = plan_batch(codec.checkpoint, files)
     pages = backend.pages(plan)
 
     entropy, latents = codec.checkpoint.entropy, plan.tiles.latents
@@ -50,13 +51,17 @@ def stage_times(codec: Codec, files: Sequence[bytes]) -> dict[str, Any]:
     for layer in entropy.layers:
         scale_work += positions * layer.weight.size
         positions *= layer.upsample**2
+    kept: list[Any] = []
     with backend.active():
         symbols, output = backend.decode_tiles(plan), cupy.empty(plan.output_size, np.uint8)
         hyper = cupy.ones((plan.tiles.cells, entropy.hyper_channels), np.int8)
         canvases = [backend.gather(plan, symbols, page) for page in pages]
         blocks = [backend.synthesize(*canvas) for canvas in canvases]
         scales = _milliseconds(lambda: backend.predict(plan.tiles, hyper))
-        rans = _milliseconds(lambda: (setattr(plan, "uploaded", None), backend.decode_tiles(plan))) - scales
+        rans = (
+            _milliseconds(lambda: (setattr(plan, "uploaded", None), kept.append(backend.decode_tiles(plan).faults)))
+            - scales
+        )
         gather = _milliseconds(lambda: [backend.gather(plan, symbols, page) for page in pages])
         synthesis = _milliseconds(lambda: [backend.synthesize(*canvas) for canvas in canvases])
         scatter = _milliseconds(

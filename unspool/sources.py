@@ -16,7 +16,7 @@ Region: TypeAlias = tuple[int, int, int, int]  # top, left, height, width
 
 def source_name(source: Source, index: int | None = None) -> str:
     """How error messages refer to a source: by its path, or by its place in the call."""
-    if isinstance(source, str | os.PathLike):
+    if type(source) is not bytes and isinstance(source, str | os.PathLike):
         return os.fspath(source)
     return "the input" if index is None else f"input {index}"
 

@@ -22,7 +22,7 @@ from unspool_export.layers import ACTIVATION_UNIT, IntegerConv, quantize_weights
 from unspool_export.networks import LATENT_CHANNELS, Networks
 
 ARCHITECTURE = "unspool-1"
-QUALITY_STEPS = [110, 0, -110, -240, -370, -500]
+QUALITY_STEPS = [130, 10, -110, -250, -400, -560]
 CANVAS_ROWS = 1024
 ONE = 2**FIXED_POINT_BITS
 

@@ -9,7 +9,11 @@ from PIL import Image, ImageDraw, ImageFont
 
 def random_graphic(random: np.random.Generator, side: int) -> np.ndarray:
     def colour() -> tuple[int, ...]:
-        kinds: list[Any] = [random.integers(0, 256, 3), 255 * random.integers(0, 2, 3), [255 * random.integers(0, 2)] * 3]
+        kinds: list[Any] = [
+            random.integers(0, 256, 3),
+            255 * random.integers(0, 2, 3),
+            [255 * random.integers(0, 2)] * 3,
+        ]
         return tuple(int(level) for level in kinds[random.integers(3)])
 
     picture = Image.new("RGB", (side, side), colour())

@@ -41,7 +41,7 @@ def masked(features: Tensor, inside: Tensor | None) -> Tensor:
 
 
 def doubled(inside: Tensor | None) -> Tensor | None:
-    return None if inside is None else functional.interpolate(inside, scale_factor=2.0)
+    return None if inside is None else unfold(torch.cat([inside] * 4, 1), 2)
 
 
 def conv(inputs: int, outputs: int, size: int, gain: float = 1.0, *, bias: bool = True) -> nn.Conv2d:

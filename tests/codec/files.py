@@ -6,6 +6,7 @@ import zlib
 import numpy as np
 
 from unspool.codec import bitstream
+from unspool.codec.batches import plan_batch
 from unspool.devices import to_host
 
 
@@ -36,7 +37,7 @@ def hostile(data, seed):
 
 
 def symbols(codec, data):
-    [plan] = codec._plans([data], None, None, None)
+    [plan] = plan_batch(codec.checkpoint, [data])
     with codec._backend.active():
         decoded = codec._backend.decode_tiles(plan)
     assert not decoded.faults.any()

@@ -9,6 +9,7 @@ from tests.codec.files import hostile, resealed, rewritten
 from tests.pictures import largest_difference, photograph
 from unspool import Codec, InputError, SetupError
 from unspool.codec import load_checkpoint
+from unspool.codec.batches import plan_batch
 from unspool.codec.checkpoint import FILES, SHIPPED
 from unspool.devices import gpu_count
 
@@ -59,7 +60,7 @@ def test_hostile_tiles_with_valid_checksums(codec, data, seed):
 
 
 def test_an_extreme_file_does_not_touch_its_neighbours(codec, data):
-    [plan] = codec._plans([data], None, None, None)
+    [plan] = plan_batch(codec.checkpoint, [data])
     backend, entropy = codec._backend, codec.checkpoint.entropy
     with backend.active():
         hyper = backend.xp.zeros((plan.tiles.cells, entropy.hyper_channels), np.int8)

@@ -48,3 +48,6 @@ def test_tensorrt_builds_each_graph(graph):
         profile = {name: (shape,) * 3 for name, shape in shapes.items()}
     model = (checkpoint.folder / f"{graph}.onnx").read_bytes()
     assert len(runtimes.build_plan(model, profile)) > len(model) / 2
+    model, channels_last = runtimes.without_transposes(model)
+    assert len(channels_last) == 2
+    assert len(runtimes.build_plan(model, profile, channels_last)) > len(model) / 2

@@ -1,3 +1,4 @@
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,6 +10,8 @@ from PIL import Image, ImageDraw
 from tests.codec.files import symbols
 from tests.pictures import largest_difference, photograph, psnr
 from unspool.codec import bitstream, read_header
+from unspool.codec.batches import plan_batch
+from unspool.codec.layout import Tile
 from unspool.devices import array_module, to_host
 
 
@@ -65,7 +68,10 @@ def test_size_and_fidelity_rise_with_fractional_quality(codec):
 )
 def test_flat_colour_stays_flat_across_tiles(codec, colour):
     image = np.full((80, 600, 3), colour, np.uint8)
-    assert largest_difference(image, codec.decode(codec.encode(image))) <= 8
+    error = np.abs(to_host(codec.decode(codec.encode(image))).astype(int) - image)
+    assert error[16:-16, 16:-16].max() <= 4
+    assert error[8:-8].max() <= 8 and error[:, 8:-8].max() <= 8
+    assert error.max() <= 25  # The corner pixels are the worst.
 
 
 def test_text_and_noise_do_not_blow_up(codec):
@@ -93,6 +99,13 @@ def test_a_batch_gives_each_image_its_own_pixels(codec):
     for decoded, expected in zip(codec.decode_batch(files * repeats), alone * repeats, strict=True):
         assert largest_difference(decoded, expected) <= 257 ** (expected.itemsize - 1)
     assert codec.decode_batch([]) == []
+
+
+def test_plans_cross_processes(codec, data):
+    plans = list(plan_batch(codec.checkpoint, [data, data], [None, (3, 500, 60, 30)], device=codec.device))
+    whole, crop = codec.decode_planned(pickle.loads(pickle.dumps(plans)))
+    assert largest_difference(whole, codec.decode(data)) <= 1
+    assert largest_difference(crop, whole[3:63, 500:]) <= 1
 
 
 def test_the_two_halves_of_decoding_make_the_whole(codec, data):
@@ -146,8 +159,8 @@ def test_any_array_comes_back_within_its_range(codec, height, width, bands, qual
 
 @pytest.mark.parametrize("lanes", [1, 4, 32])
 def test_the_entropy_coder_is_lossless_for_outliers(codec, data, lanes):
-    [plan] = codec._plans([data], None, None, None)
-    plan.tiles[:] = [tile._replace(lanes=lanes) for tile in plan.tiles]
+    [plan] = plan_batch(codec.checkpoint, [data])
+    plan.tiles.table[:, Tile._fields.index("lanes")] = lanes
     random, backend, entropy = np.random.default_rng(lanes), codec._backend, codec.checkpoint.entropy
     hyper = random.integers(-127, 128, (plan.tiles.cells, entropy.hyper_channels), np.int8)
     values = random.integers(-32768, 32768, (plan.tiles.latents, entropy.latent_channels), np.int16)

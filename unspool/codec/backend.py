@@ -1,4 +1,4 @@
-"""What the codec needs from a device. `cpu.py` and `gpu.py` provide it."""
+"""What the codec needs from a device. `CpuBackend` and `GpuBackend` provide it."""
 
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
@@ -7,8 +7,9 @@ from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
-from unspool.codec.layout import Page, Plan, Tiles
-from unspool.devices import Array, to_host
+from unspool.codec.canvas import Page
+from unspool.codec.layout import Plan, Tiles
+from unspool.devices import Array
 from unspool.errors import InputError
 
 Synthesize: TypeAlias = Callable[[Array, Array], Array]  # latents, inside -> blocks
@@ -22,21 +23,27 @@ class Symbols(NamedTuple):
 
     values: Array  # int16 [latents, channels]
     means: Array  # float16 [latents, channels]
-    faults: Array  # nonzero for each tile whose stream did not end as a valid one does
+    faults: np.ndarray  # nonzero for each tile whose stream did not end as a valid one does
 
 
-def check_streams(faults: Array, plan: Plan) -> None:
-    faults = to_host(faults)
+class Decoded(NamedTuple):
+    """What `Backend.decode` has started. All of it must be kept until the device is done."""
+
+    images: list[Array]
+    faults: list[tuple[np.ndarray, Plan]]
+    in_use: object = None
+
+
+def check_streams(faults: np.ndarray, plan: Plan) -> None:
     if faults.any():
         raise InputError(
-            f"{plan.owners[faults.argmax()]} is damaged: a tile's checksum is right, but it does not hold a valid "
+            f"{plan.owner(int(faults.argmax()))} is damaged: a tile's checksum is right, but it does not hold a valid "
             "stream. Encode it again."
         )
 
 
 class Backend(Protocol):
     xp: ModuleType
-    batch_latents: int  # How many latents to plan together.
     tiles_at_once: int  # How many tiles to encode together.
 
     def active(self) -> AbstractContextManager[object]:
@@ -69,4 +76,4 @@ class Backend(Protocol):
 
     def views(self, plan: Plan, output: Array) -> list[Array]: ...
 
-    def decode(self, plans: Iterable[Plan]) -> list[Array]: ...
+    def decode(self, plans: Iterable[Plan]) -> Decoded: ...

@@ -1,6 +1,9 @@
 """The `.nic` container. docs/format.md is its specification."""
 
+import functools
+import itertools
 import struct
+import zlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -17,6 +20,7 @@ CELL_LATENTS = 4  # and a hyper-latent's cell for a square of this many latents.
 STEP_OCTAVE = 256  # The header holds log2 of the quantizer step in these units.
 MAX_TILE = 2048
 
+_START = MAGIC + bytes([VERSION])
 _FIXED = struct.Struct("<4sBBBB8sIIQIHHhHH")
 _CHUNK = struct.Struct("<4sI")
 _DTYPES: dict[int, np.dtype] = {8: np.dtype(np.uint8), 16: np.dtype(np.uint16)}
@@ -99,46 +103,39 @@ def write(header: Header, tiles: Sequence[bytes], chunks: Iterable[tuple[bytes, 
 def parse(source: Source, name: str) -> Bitstream:
     data = memoryview(source) if type(source) is bytes else source_bytes(source, name).data
     size = len(data)
-    if not size or data[:4] != MAGIC[:size]:
-        found = f"it starts with {bytes(data[:4])!r}" if size else "it is empty"
-        raise InputError(f"{name} is not a .nic file: {found}. Encode images with `unspool encode` first.")
-    if size > 4 and data[4] != VERSION:
-        raise InputError(f"{name} has .nic version {data[4]}, not {VERSION}. Upgrade Unspool, unless it is damaged.")
-    if size < _FIXED.size:
-        raise InputError(f"{name} is truncated: its {size} bytes do not hold a header. {_REMEDY}")
-    fields = _FIXED.unpack_from(data)
-    bits, axes, lanes, identity, height, width, length, header_length, bands, planes, step, quality, tile = fields[2:]
+    if size < _FIXED.size or data[:5] != _START:
+        raise _foreign(bytes(data[:5]), size, name)
+    _, _, bits, axes, lanes, identity, height, width, length, header_length, bands, planes, step, quality, tile = (
+        _FIXED.unpack_from(data)
+    )
 
     if size < header_length <= length:
         raise InputError(f"{name} is truncated: it has {size:,} of {length:,} bytes. {_REMEDY}")
     end = header_length - 4
-    if not _FIXED.size <= end <= size - 4 or crc32(data[:end]) != int.from_bytes(data[end:header_length], "little"):
+    if not _FIXED.size <= end <= size - 4 or zlib.crc32(data[:end]) != int.from_bytes(
+        data[end:header_length], "little"
+    ):
         raise InputError(f"{name} is damaged: its header fails its checksum. {_REMEDY}")
     if size != length:
         fault = "is truncated" if size < length else "has trailing bytes"
         raise InputError(f"{name} {fault}: it has {size:,} bytes and should have {length:,}. {_REMEDY}")
 
-    if bits not in _DTYPES or not (axes == 3 or (axes == 2 and bands == 1)) or not (height and width and bands):
-        raise _invalid(name, f"{height}x{width} pixels of {bands} {bits}-bit bands on {axes} axes")
-    if lanes not in (1, 2, 4, 8, 16, 32) or tile % 64 or not 0 < tile <= MAX_TILE or abs(step) > 8 * STEP_OCTAVE:
-        raise _invalid(name, f"{lanes} lanes, tile size {tile} and step {step}")
+    index = _FIXED.size + planes + 4 * bands
+    if index > end or not (height and width):
+        raise _invalid(name, f"{height}x{width} pixels of {bands} bands, in {header_length} bytes")
+    try:
+        groups, ranges = _settings(bits, axes, lanes, planes, step, tile, data[_FIXED.size : index].tobytes())
+    except ValueError as error:
+        raise _invalid(name, str(error)) from None
     tiles = planes * -(-height // tile) * -(-width // tile)
-    position = _FIXED.size + planes + 4 * bands + 8 * tiles
+    position = index + 8 * tiles
     if position > end:
         raise _invalid(name, f"an index too short for {tiles:,} tiles")
-    groups = bytes(data[_FIXED.size : _FIXED.size + planes])
-    numbers = struct.unpack_from(f"<{2 * bands}H{2 * tiles}I", data, _FIXED.size + planes)
-    ranges = numbers[: 2 * bands]
-    if groups.strip(b"\1\3") or sum(groups) != bands:
-        raise _invalid(name, f"band groups that do not make {bands} bands")
-    for band in range(0, 2 * bands, 2):
-        if not ranges[band] <= ranges[band + 1] < 1 << bits:
-            raise _invalid(name, f"the value range {ranges[band : band + 2]}")
-    offsets = [header_length]
-    for tile_length in numbers[2 * bands :: 2]:
-        if tile_length < 4 * lanes:
-            raise _invalid(name, "a tile too short for its lanes")
-        offsets.append(offsets[-1] + tile_length)
+    numbers = struct.unpack_from(f"<{2 * tiles}I", data, index)
+    lengths = numbers[::2]
+    if min(lengths) < 4 * lanes:
+        raise _invalid(name, "a tile too short for its lanes")
+    offsets = list(itertools.accumulate(lengths, initial=header_length))
     if offsets[-1] != length:
         raise _invalid(name, "tiles that do not fill the file")
     while position + _CHUNK.size <= end:
@@ -148,12 +145,40 @@ def parse(source: Source, name: str) -> Bitstream:
 
     shape = (height, width, bands)[:axes]
     header = Header(shape, _DTYPES[bits], quality / 1000, identity.hex(), step, tile, lanes, groups, ranges)
-    return Bitstream(name, header, data, offsets, numbers[2 * bands + 1 :: 2])
+    return Bitstream(name, header, data, offsets, numbers[1::2])
+
+
+@functools.lru_cache(maxsize=64)
+def _settings(
+    bits: int, axes: int, lanes: int, planes: int, step: int, tile: int, band_table: bytes
+) -> tuple[bytes, tuple[int, ...]]:
+    """Check what a dataset's files have in common, and return the band groups and ranges."""
+    groups, bands = band_table[:planes], (len(band_table) - planes) // 4
+    if bits not in _DTYPES or not bands or not (axes == 3 or (axes == 2 and bands == 1)):
+        raise ValueError(f"{bands} {bits}-bit bands on {axes} axes")
+    if lanes not in (1, 2, 4, 8, 16, 32) or tile % 64 or not 0 < tile <= MAX_TILE or abs(step) > 8 * STEP_OCTAVE:
+        raise ValueError(f"{lanes} lanes, tile size {tile} and step {step}")
+    if groups.strip(b"\1\3") or sum(groups) != bands:
+        raise ValueError(f"band groups that do not make {bands} bands")
+    ranges = struct.unpack_from(f"<{2 * bands}H", band_table, planes)
+    for low, high in zip(ranges[::2], ranges[1::2], strict=True):
+        if not low <= high < 1 << bits:
+            raise ValueError(f"the value range {low} to {high}")
+    return groups, ranges
 
 
 def read_header(source: Source, name: str | None = None) -> Header:
     """Check a `.nic` file's header and length, and return what it says. No tile is read."""
     return parse(source, name or source_name(source)).header
+
+
+def _foreign(start: bytes, size: int, name: str) -> InputError:
+    if not size or start[:4] != MAGIC[:size]:
+        found = f"it starts with {start[:4]!r}" if size else "it is empty"
+        return InputError(f"{name} is not a .nic file: {found}. Encode images with `unspool encode` first.")
+    if size > 4 and start[4] != VERSION:
+        return InputError(f"{name} has .nic version {start[4]}, not {VERSION}. Upgrade Unspool, unless it is damaged.")
+    return InputError(f"{name} is truncated: its {size} bytes do not hold a header. {_REMEDY}")
 
 
 def _invalid(name: str, found: str) -> InputError:

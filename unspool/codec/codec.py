@@ -1,22 +1,20 @@
 """The public face of the codec."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from unspool.codec.backend import Backend, Synthesize, check_streams
+from unspool.codec.batches import Regions, check_batch, plan_batch
 from unspool.codec.bitstream import LATENT_PIXELS, Header
-from unspool.codec.checkpoint import check_size, load_checkpoint
+from unspool.codec.canvas import Page
+from unspool.codec.checkpoint import load_checkpoint
 from unspool.codec.encoder import Encoder, check_image
-from unspool.codec.layout import CANVAS_COLUMNS, Page, Plan
+from unspool.codec.layout import CANVAS_COLUMNS, Plan
 from unspool.devices import Array, resolve_device, to_host
 from unspool.errors import InputError
-from unspool.limits import check_limit, limit
-from unspool.sources import Source, check_region, source_name
-
-Regions = Sequence[Sequence[int] | None] | None
-PLAN_PIECES = 512
+from unspool.sources import Source, source_name
 
 
 class Codec:
@@ -57,7 +55,7 @@ class Codec:
         self, images: Sequence[Array], quality: float = 3, names: Sequence[str] | None = None
     ) -> list[bytes]:
         """The files that `encode` gives, sooner on a GPU. `names` are for error messages."""
-        _check_batch(len(images), names=names)
+        check_batch(len(images), names=names)
         arrays = [self._as_array(image) for image in images]
         for index, array in enumerate(arrays):
             check_image(array, f"Image {index}" if names is None else names[index])
@@ -76,8 +74,15 @@ class Codec:
         self, sources: Sequence[Source], regions: Regions = None, names: Sequence[str] | None = None
     ) -> list[Array]:
         """Decode files of any sizes and qualities, each with an optional region and a name for error messages."""
+        return self.decode_planned(plan_batch(self.checkpoint, sources, regions, names, self.device))
+
+    def decode_planned(self, plans: Iterable[Plan]) -> list[Array]:
+        """Decode what `plan_batch` made for this checkpoint and device."""
         with self._backend.active():
-            return self._backend.decode(self._plans(sources, regions, names, self._backend.batch_latents))
+            decoded = self._backend.decode(plans)
+        for faults, plan in decoded.faults:
+            check_streams(faults, plan)
+        return decoded.images
 
     def verify(self, source: Source, name: str | None = None) -> Header:
         """Check a file's structure, size, checksums and weights, without decoding it."""
@@ -88,8 +93,9 @@ class Codec:
         plan, page = self._whole_canvas(sources, regions)
         with self._backend.active():
             symbols = self._backend.decode_tiles(plan)
-            check_streams(symbols.faults, plan)
-            return self._backend.gather(plan, symbols, page)
+            canvas = self._backend.gather(plan, symbols, page)
+        check_streams(symbols.faults, plan)
+        return canvas
 
     def assemble(self, sources: Sequence[Source], blocks: Array, regions: Regions = None) -> list[Array]:
         """The second half: the images in the synthesis graph's output for `expand(sources, regions)`."""
@@ -103,7 +109,7 @@ class Codec:
             return self._backend.views(plan, output)
 
     def _whole_canvas(self, sources: Sequence[Source], regions: Regions) -> tuple[Plan, Page]:
-        plans = list(self._plans(sources, regions, None, None))
+        plans = list(plan_batch(self.checkpoint, sources, regions))
         if not plans:
             raise InputError("There are no files; give at least one.")
         [page] = self._backend.pages(plans[0], single=True)
@@ -114,31 +120,3 @@ class Codec:
                 f"{CANVAS_COLUMNS * LATENT_PIXELS:,} for all bands together. Use compress and decompress instead."
             )
         return plans[0], page
-
-    def _plans(
-        self, sources: Sequence[Source], regions: Regions, names: Sequence[str] | None, latents: int | None
-    ) -> Iterator[Plan]:
-        """Plan lazily, so that the GPU decodes one plan while the host parses the next."""
-        if isinstance(sources, str | bytes | bytearray | memoryview | os.PathLike):
-            raise InputError("A batch is a list of files; use decode for one file.")
-        _check_batch(len(sources), regions=regions, names=names)
-        most_pixels, most_bands = limit("pixels"), limit("bands")
-        plan = Plan(self.checkpoint.halo)
-        for index, source in enumerate(sources):
-            stream = self.checkpoint.open(source, source_name(source, index) if names is None else names[index])
-            header = stream.header
-            region = check_region(None if regions is None else regions[index], header.height, header.width, stream.name)
-            if region[2] * region[3] * header.bands > most_pixels or header.bands > most_bands:
-                check_size(region[2], region[3], header.bands, stream.name)
-            plan.add(stream, region)
-            plan.ends_batch = index == len(sources) - 1
-            if plan.ends_batch or (latents and (plan.tiles.latents >= latents or len(plan.unplaced) >= PLAN_PIECES)):
-                yield plan
-                plan = Plan(self.checkpoint.halo)
-
-
-def _check_batch(count: int, **options: Sequence[object] | None) -> None:
-    check_limit("batch", count, "The batch")
-    for kind, given in options.items():
-        if given is not None and len(given) != count:
-            raise InputError(f"There are {count} files and {len(given)} {kind}; give one for each file.")

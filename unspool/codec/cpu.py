@@ -10,12 +10,13 @@ import numba
 import numpy as np
 
 from unspool.codec import rans
-from unspool.codec.backend import LATENT_BOUND, Symbols, Synthesize, check_streams
+from unspool.codec.backend import LATENT_BOUND, Decoded, Symbols, Synthesize, check_streams
 from unspool.codec.bands import unit_plane
 from unspool.codec.bitstream import CELL_LATENTS, LATENT_PIXELS, STEP_OCTAVE
+from unspool.codec.canvas import Canvas, Page
 from unspool.codec.checkpoint import Checkpoint
 from unspool.codec.entropy_model import FIXED_POINT_BITS
-from unspool.codec.layout import Canvas, Page, Piece, Plan, Tile, Tiles
+from unspool.codec.layout import Piece, Plan, Tile, Tiles
 from unspool.codec.runtimes import cpu_session
 
 PAGE_COLUMNS = 24  # With the checkpoint's canvas rows, this bounds the latents of one page.
@@ -23,7 +24,7 @@ PAGE_COLUMNS = 24  # With the checkpoint's canvas rows, this bounds the latents 
 
 class CpuBackend:
     xp: ModuleType = np
-    batch_latents = tiles_at_once = 1  # Batching gains nothing here, and an image alone needs no padding.
+    tiles_at_once = 1
 
     def __init__(self, checkpoint: Checkpoint, synthesize: Synthesize | None) -> None:
         self._checkpoint, self._entropy = checkpoint, checkpoint.entropy
@@ -105,8 +106,9 @@ class CpuBackend:
     def decode_tiles(self, plan: Plan) -> Symbols:
         shape = (plan.tiles.latents, self._entropy.latent_channels)
         symbols = Symbols(np.empty(shape, np.int16), np.empty(shape, np.float16), np.zeros(len(plan.tiles), bool))
+        joined = b"".join(plan.coded)
         for number, tile in enumerate(plan.tiles):
-            coded = np.frombuffer(plan.coded[number].toreadonly(), np.uint8)
+            coded = np.frombuffer(joined, np.uint8, tile.length, tile.start)
             states = np.frombuffer(coded, "<u4", tile.lanes).astype(np.int64)
             hyper, values = self._hyper_tables(tile), symbols.values[_latents(tile)]
             cursor = rans.decode(coded, 4 * tile.lanes, states, hyper, *self._entropy.tables)
@@ -124,12 +126,12 @@ class CpuBackend:
     def gather(self, plan: Plan, symbols: Symbols, page: Page) -> tuple[np.ndarray, np.ndarray]:
         latents = np.zeros((1, page.rows, page.columns, self._entropy.latent_channels), np.float16)
         inside = np.zeros((1, page.rows, page.columns, 1), np.float16)
-        for piece in map(Piece._make, plan.pieces):
+        for piece in map(Piece._make, plan.pieces.tolist()):
             rows = range(max(piece.canvas_top, page.top), min(piece.canvas_top + piece.rows, page.top + page.rows))
             if not rows:
                 continue
             places = _latent_places(plan, piece, np.array(rows) - piece.canvas_top)
-            steps = self._entropy.steps(plan.tiles[piece.first_tile].step / STEP_OCTAVE)
+            steps = self._entropy.steps(Tile._make(plan.tiles.table[piece.first_tile]).step / STEP_OCTAVE)
             target = np.s_[0, rows[0] - page.top : rows.stop - page.top, piece.canvas_left :]
             values = symbols.values[places] * steps + symbols.means[places]
             latents[target][:, : piece.columns] = values.clip(-LATENT_BOUND, LATENT_BOUND, out=values)
@@ -138,13 +140,13 @@ class CpuBackend:
 
     def scatter(self, plan: Plan, page: Page, blocks: np.ndarray, output: np.ndarray) -> None:
         values = blocks[0].astype(np.float32)
-        for piece in map(Piece._make, plan.pieces):
+        for piece in map(Piece._make, plan.pieces.tolist()):
             _write_pixels(values, piece, page, output.view(f"u{piece.sample_bytes}"))
 
     def views(self, plan: Plan, output: np.ndarray) -> list[np.ndarray]:
         return [np.ndarray(shape, dtype, output, start) for start, shape, dtype in plan.images]
 
-    def decode(self, plans: Iterable[Plan]) -> list[np.ndarray]:
+    def decode(self, plans: Iterable[Plan]) -> Decoded:
         images = []
         for plan in plans:
             symbols, output = self.decode_tiles(plan), np.empty(plan.output_size, np.uint8)
@@ -152,7 +154,7 @@ class CpuBackend:
             for page in self.pages(plan):
                 self.scatter(plan, page, self.synthesize(*self.gather(plan, symbols, page)), output)
             images += self.views(plan, output)
-        return images
+        return Decoded(images, [])
 
 
 def _padded(array: np.ndarray, multiple: int) -> np.ndarray:
@@ -172,9 +174,8 @@ def _latent_places(plan: Plan, piece: Piece, rows: np.ndarray) -> np.ndarray:
     tile_row, row = np.divmod(piece.top + rows[:, None], piece.tile_side)
     tile_column, column = np.divmod(piece.left + np.arange(piece.columns), piece.tile_side)
     numbers = piece.first_tile + tile_row * piece.tiles_across + tile_column
-    tiles = np.array([(tile.first_latent, tile.columns) for tile in plan.tiles[numbers.min() : numbers.max() + 1]])
-    first_latent, columns = tiles.T[:, numbers - numbers.min()]
-    return first_latent + row * columns + column
+    tiles = Tile._make(plan.tiles.table.T)
+    return tiles.first_latent[numbers] + row * tiles.columns[numbers] + column  # type: ignore[index]
 
 
 def _neighbourhoods(features: np.ndarray, size: int) -> np.ndarray:

@@ -10,7 +10,7 @@ from unspool.codec.backend import ANALYSIS_WINDOW, HYPER_WINDOW, Backend
 from unspool.codec.bands import band_groups, value_ranges
 from unspool.codec.bitstream import LATENT_PIXELS, Header
 from unspool.codec.checkpoint import Checkpoint, check_size
-from unspool.codec.layout import Tiles
+from unspool.codec.layout import Tiles, as_table
 from unspool.devices import Array
 from unspool.errors import InputError
 
@@ -63,9 +63,9 @@ class Encoder:
         return latents
 
     def _encode_tiles(self, parts: Sequence[Array], lanes: Sequence[int], step: int) -> list[bytes]:
-        xp, backend, tiles = self._xp, self._backend, Tiles()
-        for part, count in zip(parts, lanes, strict=True):
-            tiles.add(0, part.shape[0], part.shape[1], step, count)
+        xp, backend = self._xp, self._backend
+        shapes = [(*part.shape[:2], step, count) for part, count in zip(parts, lanes, strict=True)]
+        tiles = Tiles(as_table(shapes), np.zeros(len(parts), np.int64))
         cells = xp.concatenate([backend.hyper_analyse(part, step) for part in parts])
         hyper = xp.rint(cells).clip(-127, 127).astype(np.int8)
         tables, means = backend.predict(tiles, hyper)

@@ -1,15 +1,13 @@
-"""Planning a batch: which tiles to decode, and where each image lies on the canvas.
+"""Planning a batch: which tiles to decode, and which pieces of them make which pixels.
 
-The synthesis network never sees an image's own size. Latents are packed on one tall canvas with a gutter between
-them, and a mask makes every convolution see zeros there, so a batch of mixed sizes is a few calls of fixed shape and
-gives each image the pixels it has alone. Wide images are cut into pieces, and the canvas into pages, with a halo.
+The work for each image is compiled, because the GPU decodes an image in the time that Python takes to describe it.
 """
 
-import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numba
 import numpy as np
 
 from unspool.codec.bitstream import CELL_LATENTS, LATENT_PIXELS, Bitstream
@@ -66,136 +64,110 @@ class Piece(NamedTuple):
     high2: int
 
 
-class Page(NamedTuple):
-    """Canvas rows for one call of the synthesis network. Only those from `keep_from` to `keep_to` come out exact."""
-
-    top: int
-    rows: int
-    columns: int
-    keep_from: int
-    keep_to: int
-
-
-class Tiles(list[Tile]):
-    """Tiles that share buffers, each placed after the last."""
-
-    size = latents = cells = 0
-
-    def add(self, length: int, rows: int, columns: int, step: int, lanes: int) -> None:
-        self.append(Tile(self.size, length, rows, columns, self.latents, self.cells, step, lanes))
-        self.size += length
-        self.latents += rows * columns
-        self.cells += -(-rows // CELL_LATENTS) * -(-columns // CELL_LATENTS)
-
-    @functools.cached_property
-    def table(self) -> np.ndarray:
-        return as_table(self)
-
-
 def as_table(rows: Sequence[tuple[int, ...]]) -> np.ndarray:
-    """The rows' numbers end to end, as the kernels read them."""
-    return np.fromiter(itertools.chain.from_iterable(rows), np.int64)
+    return np.fromiter(itertools.chain.from_iterable(rows), np.int64).reshape(len(rows), -1)
+
+
+class Tiles:
+    """Tiles that share buffers, each placed after the last. `table` has a row of Tile's fields for each."""
+
+    def __init__(self, shapes: np.ndarray, lengths: np.ndarray) -> None:
+        """`shapes` has each tile's rows, columns, step and lanes."""
+        self.table, self.size, self.latents, self.cells = _tile_table(shapes, lengths)
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def __iter__(self) -> Iterator[Tile]:
+        return map(Tile._make, self.table.tolist())
 
 
 class Plan:
     """Files that are entropy-decoded together, into one output buffer."""
 
-    def __init__(self, halo: int) -> None:
-        self.halo = halo
-        self.tiles = Tiles()
-        self.coded: list[memoryview] = []  # each tile's bytes
-        self.owners: list[str] = []  # and the name of its file
+    def __init__(self, streams: list[Bitstream], regions: list[Region], halo: int, *, ends_batch: bool) -> None:
+        self.halo, self.ends_batch = halo, ends_batch
         self.images: list[tuple[int, tuple[int, ...], np.dtype]] = []  # start in the output, shape, dtype
-        self.output_size = 0
-        self.unplaced: list[tuple[int, ...]] = []  # pieces without their first two fields
-        self.pieces: list[tuple[int, ...]] = []  # plain tuples, which are faster to make than a Piece
-        self.canvas_rows = range(0)
-        self.ends_batch = False
-        self.uploaded: Any = None  # for the GPU's copy
-
-    def add(self, stream: Bitstream, region: Region) -> None:
-        header = stream.header
-        top, left, height, width = region
-        side, bands, sample_bytes = header.tile // LATENT_PIXELS, header.bands, header.dtype.itemsize
-        all_rows, all_columns = -(-header.shape[0] // LATENT_PIXELS), -(-header.shape[1] // LATENT_PIXELS)
-        down, across = -(-all_rows // side), -(-all_columns // side)
-        first_row, end_row = self._reach(top, height, all_rows)
-        first_column, end_column = self._reach(left, width, all_columns)
-        tile_rows = range(first_row // side, -(-end_row // side))
-        tile_columns = range(first_column // side, -(-end_column // side))
-
-        band = 0
-        for plane, group in enumerate(header.groups):
-            first_tile = len(self.tiles)
-            for row in tile_rows:
-                for column in tile_columns:
-                    coded = stream.tile((plane * down + row) * across + column)
-                    rows, columns = min(side, all_rows - row * side), min(side, all_columns - column * side)
-                    self.tiles.add(len(coded), rows, columns, header.step, header.lanes)
-                    self.coded.append(coded)
-                    self.owners.append(stream.name)
-            ranges = header.ranges[2 * band : 2 * (band + group)] * (3 // group)
-            for start, span in self._cuts(left, width, end_column - first_column):
-                first, end = self._reach(start, span, all_columns)
-                self.unplaced.append((
-                    end_row - first_row, end - first,
-                    first_row - tile_rows[0] * side, first - tile_columns[0] * side,
-                    first_tile, len(tile_columns), side,
-                    top - first_row * LATENT_PIXELS, start - first * LATENT_PIXELS, height, span,
-                    self.output_size + ((start - left) * bands + band) * sample_bytes, width, bands, sample_bytes,
-                    group, *ranges,
+        planes, start = [], 0
+        for file, (stream, region) in enumerate(zip(streams, regions, strict=True)):
+            shape, dtype, _, _, step, tile, lanes, groups, ranges = stream.header
+            band, bands, size = 0, len(ranges) // 2, dtype.itemsize
+            for plane, group in enumerate(groups):
+                planes.append((
+                    file, plane, shape[0], shape[1], tile, step, lanes, *region,
+                    start + band * size, bands, size, group, *ranges[2 * band : 2 * (band + group)] * (3 // group),
                 ))  # fmt: skip
-            band += group
-        self.images.append((self.output_size, (height, width, *header.shape[2:]), header.dtype))
-        self.output_size += -(-height * width * bands * sample_bytes // IMAGE_ALIGNMENT) * IMAGE_ALIGNMENT
+                band += group
+            self.images.append((start, region[2:] + shape[2:], dtype))
+            start += -(-region[2] * region[3] * bands * size // IMAGE_ALIGNMENT) * IMAGE_ALIGNMENT
+        self.output_size = start
 
-    def _reach(self, start: int, span: int, latents: int) -> tuple[int, int]:
-        """The latents that a run of pixels depends on."""
-        return max(0, start // LATENT_PIXELS - self.halo), min(latents, -(-(start + span) // LATENT_PIXELS) + self.halo)
+        self._names = [stream.name for stream in streams]
+        self._wanted, shapes, self.pieces = _cut(as_table(planes), halo)
+        self.coded: list[Any] = [streams[file].tile(number) for file, number in self._wanted.tolist()]
+        self.tiles = Tiles(shapes, np.fromiter(map(len, self.coded), np.int64))
+        self.canvas_rows = range(0)  # Where a canvas has put the pieces.
+        self.uploaded: Any = None  # For the GPU's copy.
 
-    def _cuts(self, left: int, width: int, columns: int) -> list[tuple[int, int]]:
-        if columns <= CANVAS_COLUMNS:
-            return [(left, width)]
-        count = -(-width // ((CANVAS_COLUMNS - 2 * self.halo - 1) * LATENT_PIXELS))
-        span = -(-width // count)
-        return [(left + start, min(span, width - start)) for start in range(0, width, span)]
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"coded": [np.frombuffer(b"".join(self.coded), np.uint8)]}
 
     @property
     def widest(self) -> int:
-        return max(piece[1] for piece in self.unplaced)
+        return int(self.pieces[:, 3].max())
+
+    def owner(self, tile: int) -> str:
+        return self._names[self._wanted[tile, 0]]
 
 
-class Canvas:
-    """Shelves of pieces, cut into pages from the top while more are added at the bottom."""
+@numba.njit(cache=True)
+def _tile_table(shapes: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, int, int, int]:
+    table, size, latents, cells = np.empty((len(shapes), 8), np.int64), 0, 0, 0
+    for number in range(len(shapes)):
+        rows, columns, step, lanes = shapes[number]
+        for field, value in enumerate((size, lengths[number], rows, columns, latents, cells, step, lanes)):
+            table[number, field] = value
+        size += lengths[number]
+        latents += rows * columns
+        cells += -(-rows // CELL_LATENTS) * -(-columns // CELL_LATENTS)
+    return table, size, latents, cells
 
-    def __init__(self, columns: int, halo: int) -> None:
-        self.columns, self.halo = columns, halo
-        self.rows = -1
-        self.done = 0  # rows that pages have covered
-        self._last_shelf: list[list[int]] = []
 
-    def place(self, plan: Plan) -> None:
-        """Shelve the pieces, tallest first, each on the first shelf with room."""
-        shelves = self._last_shelf  # top, height, columns used
-        first_row, plan.pieces = shelves[0][0] if shelves else 0, []
-        for piece in sorted(plan.unplaced, reverse=True):
-            for shelf in shelves:
-                if shelf[2] + piece[1] <= self.columns and piece[0] <= shelf[1]:
-                    break
-            else:
-                shelf = [self.rows + 1, piece[0], 0]
-                shelves.append(shelf)
-                self.rows += piece[0] + 1
-            plan.pieces.append((shelf[0], shelf[2], *piece))
-            shelf[2] += piece[1] + 1
-        self._last_shelf, plan.canvas_rows = shelves[-1:], range(first_row, self.rows)
+@numba.njit(cache=True)
+def _reach(start: int, span: int, latents: int, halo: int) -> tuple[int, int]:
+    """The latents that a run of pixels depends on."""
+    return max(0, start // LATENT_PIXELS - halo), min(latents, -(-(start + span) // LATENT_PIXELS) + halo)
 
-    def pages(self, heights: Sequence[int], *, final: bool = True) -> Iterator[Page]:
-        """The next pages, of the given heights in rising order. Unless `final`, only those that cannot change."""
-        while self.done < self.rows:
-            top = max(0, self.done - self.halo)
-            if not final and top + heights[-1] > self._last_shelf[0][0]:
-                return
-            rows = next((height for height in heights if top + height >= self.rows), heights[-1])
-            start, self.done = self.done, self.rows if top + rows >= self.rows else top + rows - self.halo
-            yield Page(top, rows, self.columns, start, self.done)
+
+@numba.njit(cache=True)
+def _cut(planes: np.ndarray, halo: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each needed tile's file and number, its shape, and the pieces, none wider than the canvas."""
+    wanted: list[tuple[int, int]] = []
+    shapes, pieces = [], []
+    for fields in planes:
+        file, plane, all_height, all_width, tile, step, lanes, top, left, height, width = fields[:11]
+        output_start, bands, sample_bytes, group, low0, high0, low1, high1, low2, high2 = fields[11:]
+        side = tile // LATENT_PIXELS
+        all_rows, all_columns = -(-all_height // LATENT_PIXELS), -(-all_width // LATENT_PIXELS)
+        down, across = -(-all_rows // side), -(-all_columns // side)
+        first_row, end_row = _reach(top, height, all_rows, halo)
+        first_column, end_column = _reach(left, width, all_columns, halo)
+        first_tile, first_across, end_across = len(wanted), first_column // side, -(-end_column // side)
+        for row in range(first_row // side, -(-end_row // side)):
+            for column in range(first_across, end_across):
+                wanted.append((file, (plane * down + row) * across + column))
+                shapes.append((min(side, all_rows - row * side), min(side, all_columns - column * side), step, lanes))
+
+        widest_span = (CANVAS_COLUMNS - 2 * halo - 1) * LATENT_PIXELS
+        cuts = 1 if end_column - first_column <= CANVAS_COLUMNS else -(-width // widest_span)
+        for cut in range(cuts):
+            start, stop = width * cut // cuts, width * (cut + 1) // cuts
+            first, end = _reach(left + start, stop - start, all_columns, halo)
+            pieces.append((
+                0, 0, end_row - first_row, end - first, first_row % side, first - first_across * side,
+                first_tile, end_across - first_across, side,
+                top - first_row * LATENT_PIXELS, left + start - first * LATENT_PIXELS, height, stop - start,
+                output_start + start * bands * sample_bytes, width, bands, sample_bytes,
+                group, low0, high0, low1, high1, low2, high2,
+            ))  # fmt: skip
+    return np.array(wanted), np.array(shapes), np.array(pieces)

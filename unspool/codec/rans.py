@@ -1,4 +1,4 @@
-"""Interleaved rANS on the CPU. kernels/rans.cu codes the same bytes."""
+"""Interleaved rANS on the CPU. kernels/rans_*.cu code the same bytes."""
 
 import numba
 import numpy as np

@@ -18,6 +18,7 @@ struct Piece {
 };
 
 constexpr u32 WARP = 0xffffffffu;
+constexpr u32 LOWEST_STATE = 1u << 24;
 constexpr int FIXED_POINT_BITS = 30;
 constexpr float LATENT_BOUND = 1024.0f;
 

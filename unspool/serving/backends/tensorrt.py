@@ -1,6 +1,5 @@
 """`backend: "tensorrt"`: runs `model.plan`."""
 
-from unspool.codec.runtimes import Engine
 from unspool.errors import InputError, SetupError
 from unspool.serving.backends.graph import check_signature, model_file
 from unspool.serving.model import Model, Outputs, Request
@@ -10,6 +9,8 @@ class TritonPythonModel(Model):
     def load(self) -> None:
         if self.device != "gpu":
             raise SetupError("The tensorrt backend loads only KIND_GPU instances. Add a configs/cpu.pbtxt for the CPU.")
+        from unspool.codec.engines import Engine
+
         self.engine = Engine(model_file(self, "model.plan"))
         check_signature(self.config, self.engine.inputs, self.engine.outputs)
         self.limits = {name: self.engine.shape_limits(name) for name in self.engine.inputs}

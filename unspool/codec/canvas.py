@@ -1,0 +1,69 @@
+"""Where each image lies while the synthesis network runs.
+
+The network never sees an image's own size. Latents are packed on one tall canvas with a gutter between them, and a
+mask makes every convolution see zeros there, so a batch of mixed sizes is a few calls of fixed shape and gives each
+image the pixels it has alone. Wide images are cut into pieces, and the canvas into pages, with a halo.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numba
+import numpy as np
+
+from unspool.codec.layout import Plan
+
+
+class Page(NamedTuple):
+    """Canvas rows for one call of the synthesis network. Only those from `keep_from` to `keep_to` come out exact."""
+
+    top: int
+    rows: int
+    columns: int
+    keep_from: int
+    keep_to: int
+
+
+class Canvas:
+    """Shelves of pieces, cut into pages from the top while more are added at the bottom."""
+
+    def __init__(self, columns: int, halo: int) -> None:
+        self.columns, self.halo = columns, halo
+        self.rows = -1
+        self.done = 0  # rows that pages have covered
+        self._last_shelf = (0, -1, 0)  # top, height, columns used
+
+    def place(self, plan: Plan) -> None:
+        first_row, order = self._last_shelf[0], np.argsort(-plan.pieces[:, 2], kind="stable")
+        self._last_shelf = _shelve(plan.pieces, order, self.columns, *self._last_shelf)
+        self.rows = self._last_shelf[0] + self._last_shelf[1]
+        plan.canvas_rows = range(first_row, self.rows)
+
+    def pages(self, heights: Sequence[int], *, final: bool = True) -> Iterator[Page]:
+        """The next pages, of the given heights in rising order. Unless `final`, only those that cannot change."""
+        while self.done < self.rows:
+            top = max(0, self.done - self.halo)
+            if not final and top + heights[-1] > self._last_shelf[0]:
+                return
+            rows = next((height for height in heights if top + height >= self.rows), heights[-1])
+            start, self.done = self.done, self.rows if top + rows >= self.rows else top + rows - self.halo
+            yield Page(top, rows, self.columns, start, self.done)
+
+
+@numba.njit(cache=True)
+def _shelve(
+    pieces: np.ndarray, order: np.ndarray, width: int, top: int, height: int, used: int
+) -> tuple[int, int, int]:
+    """Put each piece on the first shelf with room, from the given one down, and return the last shelf."""
+    shelves = [(top, height, used)]
+    for index in order:
+        rows, columns = pieces[index, 2], pieces[index, 3]
+        number = 0
+        while number < len(shelves) and (rows > shelves[number][1] or shelves[number][2] + columns > width):
+            number += 1
+        if number == len(shelves):
+            shelves.append((shelves[-1][0] + shelves[-1][1] + 1, rows, 0))
+        top, height, used = shelves[number]
+        pieces[index, 0], pieces[index, 1] = top, used
+        shelves[number] = (top, height, used + columns + 1)
+    return shelves[-1]
