@@ -115,7 +115,7 @@ def build_plan(graph: bytes, profile: Profile, channels_last: Collection[str] = 
         if tensor.name in channels_last:
             tensor.allowed_formats = 1 << int(trt.TensorFormat.HWC8)
     for name in (tensor.name for tensor in inputs):
-        shapes.set_shape(name, *(map(_nchw, profile[name]) if name in channels_last else profile[name]))
+        shapes.set_shape(name, *(map(nchw, profile[name]) if name in channels_last else profile[name]))
     config.add_optimization_profile(shapes)
     if hasattr(trt, "ComputeCapability") and gpu_count():
         config.num_compute_capabilities = 1
