@@ -10,7 +10,7 @@ from PIL import Image
 from tests.video.clips import COLOURS, HEIGHT, WIDTH, assert_close, encode, numbers, played, remux, with_edits
 from unspool import read_frames
 from unspool.devices import array_module, to_host
-from unspool.video import ClipInfo, describe_clip, reader
+from unspool.video import ClipInfo, describe_clip, reader, timeline
 
 KINDS = {
     "h264": lambda: encode(),
@@ -45,10 +45,14 @@ def assert_plays_the_same(clip, device):
     """Each frame is read alone, so that every way of seeking is tried, and then all together."""
     expected = played(clip)
     count = len(expected)
-    assert describe_clip(clip) == ClipInfo(count, *expected.shape[1:3])
-    alone = read_frames([clip] * count, [[index] for index in range(count)], device=device)
-    assert_close(np.concatenate([to_host(frame) for frame in alone]), expected)
-    assert_close(read_frames([clip], [range(count)], device=device)[0], expected)
+    is_mp4 = (clip if isinstance(clip, bytes) else clip.read_bytes())[4:8] == b"ftyp"
+    for short in (100, 0) if is_mp4 else (100,):  # Only a long MP4 is numbered from its table.
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(timeline, "SHORT_CLIP_PACKETS", short)
+            assert describe_clip(clip) == ClipInfo(count, *expected.shape[1:3])
+            alone = read_frames([clip] * count, [[index] for index in range(count)], device=device)
+            assert_close(np.concatenate([to_host(frame) for frame in alone]), expected)
+            assert_close(read_frames([clip], [range(count)], device=device)[0], expected)
     return numbers(expected)
 
 
@@ -173,8 +177,9 @@ def test_any_indices_from_a_mixed_batch(device, tmp_path):
     assert read_frames([], [], device=device) == []
 
 
-@pytest.mark.parametrize("container", ["mp4", "matroska", "mpegts"])
-def test_seconds_give_the_frame_on_screen(container, device):
+@pytest.mark.parametrize("container, short", [("mp4", 100), ("mp4", 0), ("matroska", 100), ("mpegts", 100)])
+def test_seconds_give_the_frame_on_screen(container, short, device, monkeypatch):
+    monkeypatch.setattr(timeline, "SHORT_CLIP_PACKETS", short)
     times = tuple(150 + n + n // 3 * 4 for n in range(40))
     starts = (np.array(times) - 150) / 30
     clip = encode("libx264", container, times=times)

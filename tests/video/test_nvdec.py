@@ -76,6 +76,20 @@ def test_one_session_serves_clip_after_clip():
     assert sessions == sessions[:1] * 12
 
 
+@pytest.mark.parametrize("codec", ["libx264", "libx265"])
+@pytest.mark.parametrize("fresh", [True, False])
+def test_open_gop_whatever_the_session_decoded_before(codec, fresh, caplog):
+    from unspool.video.nvdec import POOL
+
+    clip = encode(codec, params="open-gop=1")
+    expected = played(clip)
+    caplog.set_level(logging.INFO, "unspool.video")
+    for index in [12, 23, 39] if fresh else np.random.default_rng(0).permutation(40).tolist():
+        POOL.trim(0 if fresh else 1)
+        assert_close(read_frames([clip], [[index]], device="gpu")[0], expected[[index]])
+    assert not caplog.messages
+
+
 def test_clips_of_one_size_that_need_more_reference_frames(decoders_used):
     for params in ("ref=1:bframes=0", "ref=16:keyint=40"):
         assert decoders_used(encode(params=params)) == {"clip: decoded on NVDEC"}

@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
@@ -141,6 +141,7 @@ def _pool(purpose: str, threads: int, process: int) -> ThreadPoolExecutor:
 def _gather(futures: list[Future[T]]) -> list[T]:
     """After an error too, no thread is left reading the caller's buffers."""
     try:
+        wait(futures, return_when=FIRST_EXCEPTION)  # Waking for each result would take the GIL from the others.
         return [future.result() for future in futures]
     finally:
         wait([future for future in futures if not future.cancel()])

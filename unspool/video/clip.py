@@ -108,7 +108,7 @@ class Clip:
         return packet, time
 
     def _group(self, packet: int) -> int:
-        return int(np.searchsorted(self._keys, packet, "right")) - 1
+        return bisect.bisect_right(self._keys, packet) - 1  # Unlike searchsorted, it keeps the GIL.
 
     def _display_time(self, number: int) -> int:
         if number not in self._display_times:

@@ -15,13 +15,14 @@ from unspool.video.appearance import Orientation
 from unspool.video.bitstream import is_hidden, with_start_codes
 from unspool.video.canvas import Canvas
 from unspool.video.clip import Clip, Run
-from unspool.video.nvdec import Format, Unsuitable
+from unspool.video.nvdec import Format, FramesLeftOut, Picture, Session, Unsuitable
 from unspool.video.surfaces import LAYOUTS, LUMA_WEIGHTS, Layout
 from unspool.video.truncation import records_packet_lengths
 
 log = logging.getLogger("unspool.video")
 
 THREADS_AN_ENGINE = 2  # One parses and converts while the engine works for the other.
+UPRIGHT = Orientation()
 
 
 class DeviceCanvas(Canvas):
@@ -30,6 +31,11 @@ class DeviceCanvas(Canvas):
         # The memory may come from an array that earlier work on this stream still uses.
         self.ready = cupy.cuda.get_current_stream().record()
         return array
+
+    def only_slot(self, frame: int, size: tuple[int, int]) -> Array | None:
+        """The frame's place, if it has just one and needs no turning or resizing."""
+        slots = self.slots[frame]
+        return self.array[slots[0]] if len(slots) == 1 and (size, UPRIGHT) == (self.size, self.orientation) else None
 
     def put(self, frame: int, pixels: Array) -> None:
         """Take a frame's H,W,3 pixels, as stored, from the host or the GPU."""
@@ -92,10 +98,24 @@ def _decode_on_nvdec(gpu: int, clip: Clip, run: Run, canvas: DeviceCanvas) -> No
     matrix = _rgb_matrix(gpu, form.layout, clip.appearance.matrix, clip.appearance.full_range)
     with nvdec.POOL.borrow(form) as session:
         session.stream.wait_event(canvas.ready)
-        for number, surface in session.decode(_pictures(form, clip, run)):
-            if number in run.wanted:
-                kernels.yuv_to_rgb(surface, form.layout.sample_bytes, form.layout.subsampled, matrix, session.rgb)
-                canvas.put(run.wanted[number], session.rgb)
+        for number, surface in _surfaces(session, clip, run):
+            slot = canvas.only_slot(run.wanted[number], (form.height, form.width))
+            rgb = session.rgb if slot is None else slot
+            kernels.yuv_to_rgb(surface, form.layout.sample_bytes, form.layout.subsampled, matrix, rgb)
+            if slot is None:
+                canvas.put(run.wanted[number], rgb)
+
+
+def _surfaces(session: Session, clip: Clip, run: Run) -> Iterator[tuple[int, int]]:
+    """Each wanted packet's number and surface. If one comes twice, the second is the right one.
+
+    H.264 frames that lead the first keyframe lack their references. NVDEC drops or shows them, depending on what the
+    session decoded before. Only a pass in which every picture gave a frame is certain, so no other is accepted.
+    """
+    try:
+        yield from session.decode(_pictures(session.format, clip, run), run.wanted)
+    except FramesLeftOut:
+        yield from session.decode(_pictures(session.format, clip, run), run.wanted)
 
 
 def _format(gpu: int, clip: Clip, run: Run) -> Format:
@@ -123,22 +143,23 @@ def _matches_software(form: Format, clip: Clip, run: Run) -> bool | None:
         raise Unsuitable("its format changes along the way")
     samples = form.layout.pack(frame)
     with nvdec.POOL.borrow(form) as session:
-        surfaces = session.decode(_pictures(form, clip, short_run))
-        matches = [session.holds(surface, samples) for number, surface in surfaces if number == packet]
-    if matches != [True]:
+        matches = [session.holds(surface, samples) for _, surface in _surfaces(session, clip, short_run)]
+    if not matches[-1]:
         return False
     return True if np.ptp(samples[: form.height * form.width]) else None
 
 
-def _pictures(form: Format, clip: Clip, run: Run) -> Iterator[tuple[bytes, tuple[int, int] | None]]:
+def _pictures(form: Format, clip: Clip, run: Run) -> Iterator[Picture]:
     """The run's packets in the form that `Session.decode` takes."""
     syntax, key_time = clip.reader.syntax, 0
-    for packet in clip.packets(run):
+    for packet in clip.reader.packets(run.first, run.last):
         data, time = bytes(packet.data), packet.pts or 0
         if syntax is None:
             yield data, None if is_hidden(form.codec, memoryview(data)) else (packet.number, packet.number)
             continue
         units = syntax.split(data)
+        if packet.number != run.first and packet.number not in run.wanted and syntax.is_disposable(units):
+            continue
         if not syntax.is_well_formed(data, units):
             raise Unsuitable("a packet looks damaged, which NVDEC would conceal")
         if not syntax.sequence_headers(units) <= form.sequence_headers:
@@ -149,9 +170,8 @@ def _pictures(form: Format, clip: Clip, run: Run) -> Iterator[tuple[bytes, tuple
             units, key_time = syntax.parameter_sets + units, time
         elif time < key_time and syntax.is_skipped_after_seek(units):
             continue
-        # H.264 frames that lead a keyframe are still fed, to keep the reference lists whole, but give no frame.
-        lost = form.codec == "h264" and time < key_time and run.first > clip.timeline.seek_table.keys[0]
-        yield with_start_codes(units), None if lost else (time, packet.number)
+        # H.264 frames that lead a keyframe are still fed, to keep the reference lists whole.
+        yield with_start_codes(units), (time, packet.number)
 
 
 @functools.cache

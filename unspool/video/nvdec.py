@@ -6,7 +6,7 @@ import heapq
 import itertools
 import re
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -26,9 +26,15 @@ IDLE_PIXELS = 32 * 1920 * 1080  # A session holds about twenty frames.
 PICTURES_A_CALL = 8
 PIXELS_A_CALL = 8 * 1280 * 720
 
+Picture = tuple[bytes, tuple[int, int] | None]  # data, and (display time, label) unless the picture is hidden
+
 
 class Unsuitable(Exception):
     """NVDEC cannot be relied on for this clip. The message says why."""
+
+
+class FramesLeftOut(Unsuitable):
+    """Some pictures gave no frame, so the labels of the others may be wrong. The session is still usable."""
 
 
 @dataclass(frozen=True)
@@ -101,8 +107,8 @@ class Session:
                 usedevicememory=True,
             )
 
-    def decode(self, pictures: Iterable[tuple[bytes, tuple[int, int] | None]]) -> Iterator[tuple[int, int]]:
-        """Turn (data, (display time, label)) into (label, surface address). A hidden picture has None for the pair.
+    def decode(self, pictures: Iterable[Picture], wanted: Container[int]) -> Iterator[tuple[int, int]]:
+        """Give the label and the surface's address of each wanted picture.
 
         A surface is valid until the next one is asked for. NVDEC moves timestamps between frames, so frames are told
         apart by their order instead. That holds only if each picture gave one frame, which the end of the run checks.
@@ -116,14 +122,16 @@ class Session:
             for _, identity in group:
                 if identity is not None:
                     heapq.heappush(waiting, identity)
-            for frame in self._feed(b"".join(data for data, _ in group)):
-                if not waiting:
-                    raise Unsuitable("NVDEC gave more frames than the clip has")
-                if (self._decoder.GetHeight(), self._decoder.GetWidth()) != self.rgb.shape[:2]:
-                    raise Unsuitable("NVDEC gave frames of another size than the clip's")
-                yield heapq.heappop(waiting)[1], frame.GetPtrToPlane(0)
+            frames = self._feed(b"".join([data for data, _ in group]))
+            if len(frames) > len(waiting):
+                raise Unsuitable("NVDEC gave more frames than the clip has")
+            if frames and (self._decoder.GetHeight(), self._decoder.GetWidth()) != (form.height, form.width):
+                raise Unsuitable("NVDEC gave frames of another size than the clip's")
+            for frame in frames:
+                if (label := heapq.heappop(waiting)[1]) in wanted:
+                    yield label, frame.GetPtrToPlane(0)
         if waiting:
-            raise Unsuitable("NVDEC left out frames")
+            raise FramesLeftOut("NVDEC left out frames")
 
     def holds(self, surface: int, samples: np.ndarray) -> bool:
         if self._decoder.GetFrameSize() != samples.nbytes:

@@ -61,6 +61,8 @@ class Reader:
     def open_file(self) -> BinaryIO:
         if isinstance(self.source, Path):
             return self.source.open("rb")
+        if isinstance(self.source, bytes):
+            return io.BytesIO(self.source)
         return cast(BinaryIO, _MemoryFile(source_bytes(self.source, self.name)))
 
     def truncated(self) -> InputError:
@@ -116,8 +118,12 @@ class Reader:
         # PyAV 19 stopped refusing tags that are not UTF-8, and dropped the option.
         tags: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
         file = self.open_file() if self.in_memory else f"file:{self.path}"
+        known_format = None
+        if self.in_memory and source_bytes(self.source, self.name)[4:8].tobytes() == b"ftyp":
+            # An MP4's header says all that is needed. Guessing the format and trying decoders takes twice as long.
+            known_format, options["codec_whitelist"] = "mov", "none"
         try:
-            self._container = av.open(file, "r", options=options, buffer_size=READ_BYTES, **tags)
+            self._container = av.open(file, "r", known_format, options=options, buffer_size=READ_BYTES, **tags)
         except PermissionError as error:
             raise InputError(f"{self.name} cannot be read: {error.strerror}. Check the path.") from error
         except av.FFmpegError as error:

@@ -10,6 +10,7 @@ from typing import Literal
 import numpy as np
 
 from unspool.errors import InputError
+from unspool.sources import source_bytes
 from unspool.video.appearance import Appearance
 from unspool.video.bitstream import is_hidden
 from unspool.video.reader import KEPT_BYTES, Reader, SeekTable
@@ -54,10 +55,10 @@ def _from_table(reader: Reader, appearance: Appearance) -> Timeline | None:
     if reader.container_name != "mov":
         return None
     with _table_lock:
+        if _is_short_and_whole(reader):
+            return None
         fields = map(operator.attrgetter("pos", "size", "timestamp", "flags"), reader.stream.index_entries)
         offsets, sizes, dts, flags = np.fromiter(itertools.chain.from_iterable(fields), np.int64).reshape(-1, 4).T
-        if reader.in_memory and sizes.size <= SHORT_CLIP_PACKETS and sizes.sum() <= KEPT_BYTES:
-            list(reader.packets(keep=True))
     with reader.open_file() as file:
         fragmented = is_fragmented_mp4(file)  # Its table may list only the fragments read so far.
         if (offsets + sizes > file.seek(0, io.SEEK_END)).any():
@@ -77,6 +78,14 @@ def _from_table(reader: Reader, appearance: Appearance) -> Timeline | None:
     table = SeekTable(keys, offsets[keys], dts[group_ends])
     end = (reader.stream.duration or 0) - (dts[shown[-1]] - dts[shown[0]])
     return Timeline("table", shown, dts[shown], _last_duration(dts[shown], end), dts.size, table)
+
+
+def _is_short_and_whole(reader: Reader) -> bool:
+    """Most of a short clip's packets are needed anyway, and they make its table redundant."""
+    count = len(reader.stream.index_entries)
+    if not reader.in_memory or count > SHORT_CLIP_PACKETS or source_bytes(reader.source, reader.name).size > KEPT_BYTES:
+        return False
+    return 0 < sum(not packet.data.is_corrupt for packet in reader.packets(0, count, keep=True)) == count
 
 
 def _from_packets(reader: Reader, appearance: Appearance) -> Timeline | None:
@@ -106,8 +115,11 @@ def _from_packets(reader: Reader, appearance: Appearance) -> Timeline | None:
         if (np.diff(pts[shown]) == 0).any() or (np.diff(pts[keys[is_shown[keys] > 0]]) < 0).any():
             return None
     table = SeekTable(keys, offsets[keys] if (np.diff(offsets) > 0).all() else offsets[:0], targets[keys])
-    last_duration = _last_duration(pts[shown], durations[shown[-1]] if shown.size else 0)
-    return Timeline("packets", shown, pts[shown], last_duration, pts.size, table)
+    recorded = durations[shown[-1]] if shown.size else 0
+    if reader.container_name == "mov" and shown.size and reader.stream.frames == pts.size:
+        # An MP4's durations are in decoding order, so the last frame's is what remains of the clip's.
+        recorded = (reader.stream.duration or 0) - (pts[shown[-1]] - pts[shown[0]])
+    return Timeline("packets", shown, pts[shown], _last_duration(pts[shown], recorded), pts.size, table)
 
 
 def _settle_head(reader: Reader, appearance: Appearance, pts: np.ndarray, is_shown: np.ndarray, key: int) -> bool:
