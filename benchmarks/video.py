@@ -1,6 +1,6 @@
 """Random frames from batches of H.264 clips: speed beside the peers, long clips, and memory over many batches.
 
-python -m benchmarks.video [inputs] [speed] [long] [soak]
+python -m benchmarks.video [inputs] [speed] [long] [soak] [no-b-frames]
 
 Clips are made once and kept in the temporary folder. `inputs` only makes them.
 """
@@ -88,6 +88,10 @@ def join_clips(clips: list[bytes], length: int, container: str, path: Path) -> N
                         output.mux(packet)
 
 
+def small_clips() -> list[bytes]:
+    return make_clips(4, 144, 3) + make_clips(4, 180, 0)
+
+
 def long_clip(args: argparse.Namespace, container: str) -> Path:
     join = functools.partial(join_clips, make_clips(args.clips, args.height, 3), args.long_seconds, container)
     return kept(f"{args.height}p-{args.clips}-{args.long_seconds}s.{container}", join)
@@ -112,10 +116,11 @@ def pyav_reader() -> Callable[..., Any]:
     return lambda clips, indices: list(pool.map(read, clips, indices))
 
 
-def dali_reader(batch: int, threads: int) -> Callable[..., Any]:
+@functools.cache
+def dali_reader(batch: int) -> Callable[..., Any]:
     from nvidia.dali import fn, pipeline_def
 
-    @pipeline_def(batch_size=batch, num_threads=threads, device_id=0, prefetch_queue_depth=1)
+    @pipeline_def(batch_size=batch, num_threads=PEER_THREADS, device_id=0, prefetch_queue_depth=1)
     def stock() -> Any:
         encoded, indices = fn.external_source(name="encoded"), fn.external_source(name="indices")
         return fn.decoders.video(encoded, frames=indices, device="mixed")
@@ -212,24 +217,25 @@ def agreement(clips: list[bytes], device: str) -> dict[str, Any]:
     return {"worst_difference_from_pyav": worst, "decoders": dict(decoders), "clip_kb": size}
 
 
-def speed(results: Results, args: argparse.Namespace) -> None:
+def speed(results: Results, args: argparse.Namespace, b_frames: int = 3) -> None:
     ours = f"unspool, {args.device}"
     readers = {
         ours: lambda: functools.partial(read_frames, device=args.device),
-        "unspool, cpu": lambda: functools.partial(read_frames, device="cpu"),
         f"PyAV, {PEER_THREADS} threads": pyav_reader,
     }
     if args.device == "gpu":  # DALI has no H.264 decoder for the CPU.
-        readers |= {f"stock DALI, {n} threads": functools.partial(dali_reader, args.clips, n) for n in (4, 16)}
-    # Without B-frames every frame is a reference frame, so none can be skipped.
-    for kind, b_frames in (("B-frames", 3), ("no B-frames", 0)):
-        clips = make_clips(args.clips, args.height, b_frames)
-        for name, make in readers.items():
-            if not b_frames and name != ours and "16 threads" not in name:
-                continue
-            duration = args.seconds if name == ours else args.seconds / 4
-            record(results, f"{kind}: {name}", throughput, make, clips, args.device, duration)
-        record(results, f"{kind}: check", agreement, clips, args.device)
+        readers[f"stock DALI, {PEER_THREADS} threads"] = functools.partial(dali_reader, args.clips)
+    if b_frames:
+        readers["unspool, cpu"] = lambda: functools.partial(read_frames, device="cpu")
+    clips = make_clips(args.clips, args.height, b_frames)
+    for name, make in readers.items():
+        record(results, name, throughput, make, clips, args.device, args.seconds if name == ours else args.seconds / 4)
+    record(results, "check", agreement, clips, args.device)
+
+
+def no_b_frames(results: Results, args: argparse.Namespace) -> None:
+    """Every frame is a reference frame, so none can be skipped."""
+    speed(results, args, b_frames=0)
 
 
 def cost(read: Callable[[], Any], device: str, runs: int) -> dict[str, Any]:
@@ -262,12 +268,12 @@ def long(results: Results, args: argparse.Namespace) -> None:
         "long Matroska, known path": lambda: read(mkv),
     }
     for name, case in cases.items():
-        record(results, name, cost, case, args.device, 7)
+        record(results, name, cost, case, args.device, 5)
 
 
 def soak(results: Results, args: argparse.Namespace) -> None:
     """Small clips of two sizes: a leak shows by the clip or the decoder, and more of those fit in the time."""
-    clips = make_clips(4, 144, 3) + make_clips(4, 180, 0)
+    clips = small_clips()
 
     def read(batches: int) -> dict[str, Any]:
         for _ in range(batches):
@@ -281,16 +287,16 @@ def soak(results: Results, args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {"speed": speed, "long": long, "soak": soak}
+    parts: dict[str, Callable[..., None]] = {"speed": speed, "long": long, "soak": soak, "no-b-frames": no_b_frames}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of inputs, {', '.join(parts)}; all by default")
     parser.add_argument("--device", default="auto", type=resolve_device)
     parser.add_argument("--clips", type=int, default=24)
     parser.add_argument("--height", type=int, default=720)
-    parser.add_argument("--seconds", type=float, default=2, help="how long to time read_frames; peers get a quarter")
+    parser.add_argument("--seconds", type=float, default=1.2, help="how long to time read_frames; peers get a quarter")
     parser.add_argument("--long-seconds", type=int, default=600)
     parser.add_argument("--batches", type=int, default=1000)
-    parser.add_argument("--soak-clips", type=int, default=3, help="the most clips in one of the soak's batches")
+    parser.add_argument("--soak-clips", type=int, default=2, help="the most clips in one of the soak's batches")
     args = parser.parse_args()
     if unknown := set(args.parts) - {"inputs", *parts}:
         parser.error(f"there is no part called {unknown.pop()}")
@@ -298,14 +304,17 @@ def main() -> None:
     if "inputs" in args.parts:
         args.parts.remove("inputs")
         make_clips(args.clips, args.height, 0)
+        small_clips()
         print(*(long_clip(args, container) for container in ("mp4", "matroska")))
         if not args.parts:
             return
     for name in args.parts or parts:
         print(name)
+        start = time.perf_counter()
         results: Results = {}
         parts[name](results, args)
         save(f"video-{name}", {"settings": vars(args), **results})
+        print(f"  saved after {time.perf_counter() - start:.1f} s", flush=True)
 
 
 if __name__ == "__main__":
