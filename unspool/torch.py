@@ -3,23 +3,23 @@
 import os
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, nullcontext
+from contextlib import closing, nullcontext, suppress
 from typing import Any, Literal
 
 import torch
 from PIL import Image
 
 from unspool.codec import MAGIC
-from unspool.devices import resolve_device
+from unspool.devices import Device, resolve_device
 from unspool.errors import InputError, SetupError
 from unspool.images import read_photo, to_rgb8
-from unspool.loading.batches import BatchReader
+from unspool.loading.batches import BatchReader, Refused
 from unspool.loading.catalog import Location, Locations, find_shards
 from unspool.loading.codecs import shared_codec
 from unspool.loading.compose import translate
 from unspool.loading.dataset import Dataset
 from unspool.loading.pipelines import DecoderError, Pipelines
-from unspool.loading.planning import Plan, Planner, Refused
+from unspool.loading.planning import Plan, Planner
 from unspool.loading.prefetch import ahead
 from unspool.loading.sampler import Schedule, choose_rank, whole_number
 from unspool.loading.samples import has_image_extension
@@ -87,7 +87,8 @@ class Loader:
         self._steps, self._checkpoint = translate(transform), checkpoint
         self._dataset = Dataset(find_shards(data, storage_options), in_memory=in_memory)
         reader = BatchReader(self._dataset, self._schedule, on_error)
-        self._planner = Planner(reader, self._steps, Screen(checkpoint), (fields[0], fields[1]))
+        decoder: Device = "gpu" if self.device.type == "cuda" else "cpu"
+        self._planner = Planner(reader, self._steps, Screen(checkpoint), (fields[0], fields[1]), decoder)
         self._dataset.count_all(self._count_shards)
         self._length = self._schedule.steps(reader.total())
         self._identity = self._dataset.identity()
@@ -216,17 +217,16 @@ class _Engine:
                 yield batch, faults
 
     def _finish(self, epoch: int, step: int, planned: Future[Plan]) -> tuple[_Batch | None, list[str]]:
-        decode_jpeg = False
+        with suppress(DecoderError):
+            return self._assemble(planned.result())
         refused: Refused = {}
         while True:
             try:
-                return self._assemble(planned.result())
+                return self._assemble(self._workers.submit("plan", epoch, step, refused).result())
             except DecoderError as error:
-                if decode_jpeg and not error.refused:
+                if not error.refused:
                     raise
-                decode_jpeg |= not error.refused  # decoding each JPEG on the host finds the culprit
                 refused |= error.refused
-            planned = self._workers.submit("plan", epoch, step, decode_jpeg, refused)
 
     def _assemble(self, plan: Plan) -> tuple[_Batch | None, list[str]]:
         if not plan.groups:

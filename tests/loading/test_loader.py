@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from itertools import islice
 
@@ -11,6 +12,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from numba.core.compiler_lock import global_compiler_lock
 from torch.utils.data import DataLoader
 from torchdata import nodes
 from torchvision import transforms
@@ -275,6 +277,21 @@ def test_a_dead_worker_raises_and_the_next_epoch_works(tmp_path):
     with pytest.raises(RuntimeError, match="died with exit code -9"):
         list(batches)
     assert len(labels(loader)) == 200
+
+
+def test_workers_are_not_forked_while_numba_is_compiling(tars):
+    loader, started, finished = shuffled(tars), threading.Event(), threading.Event()
+
+    def compile_slowly():
+        with global_compiler_lock:
+            started.set()
+            time.sleep(0.3)
+            finished.set()
+
+    threading.Thread(target=compile_slowly).start()
+    started.wait()
+    iter(loader)
+    assert finished.is_set()
 
 
 def test_an_abandoned_loader_leaves_nothing_behind(tars):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from typing import Generic, TypeAlias, TypeVar
 
 from unspool.errors import InputError
 from unspool.loading.dataset import Dataset
@@ -10,6 +10,7 @@ from unspool.loading.sampler import EpochOrder, Schedule
 from unspool.loading.samples import Sample
 
 T = TypeVar("T")
+Refused: TypeAlias = dict[int, str]  # why a decoder refused the samples at these positions
 
 
 @dataclass
@@ -33,20 +34,28 @@ class BatchReader:
             self._total = len(self.dataset)
         return self._total
 
-    def read(self, epoch: int, step: int, prepare: Callable[[Sample], T], *, never_empty: bool) -> Batch[T] | None:
+    def read(
+        self,
+        epoch: int,
+        step: int,
+        prepare: Callable[[Sample], T],
+        *,
+        never_empty: bool,
+        refused: Refused | None = None,
+    ) -> Batch[T] | None:
         """None past the end of the epoch. `never_empty` repeats a good sample in a step that has only bad ones."""
         if self._order is None or self._order.epoch != epoch:
             self._order = EpochOrder(self.dataset, self.schedule, epoch)
         positions = self._positions(self._order, step)
         if not positions:
             return None
-        batch = self._read(self._order, positions, prepare)
+        batch = self._read(self._order, positions, prepare, refused)
         if batch.items or not never_empty:
             return batch
         share = self.schedule.share(self.total())
         for offset in range(len(share)):
             position = share[(positions.stop - share.start + offset) % len(share)]
-            stand_in = self._read(self._order, range(position, position + 1), prepare)
+            stand_in = self._read(self._order, range(position, position + 1), prepare, refused)
             if stand_in.items:
                 return Batch(stand_in.items, stand_in.positions, batch.faults)
         raise InputError(f"No sample of rank {self.schedule.rank} can be read. For example: {batch.faults[0]}")
@@ -58,10 +67,14 @@ class BatchReader:
         positions = order.clip(range(step * size, (step + 1) * size))
         return range(0) if self.schedule.drop_last and len(positions) < size else positions
 
-    def _read(self, order: EpochOrder, positions: range, prepare: Callable[[Sample], T]) -> Batch[T]:
+    def _read(
+        self, order: EpochOrder, positions: range, prepare: Callable[[Sample], T], refused: Refused | None
+    ) -> Batch[T]:
         batch: Batch[T] = Batch()
         for position, (shard, number) in zip(positions, order.locate(positions), strict=True):
             try:
+                if refused and position in refused:
+                    raise InputError(refused[position])
                 batch.items.append(prepare(shard.sample(number)))
                 batch.positions.append(position)
             except InputError as error:

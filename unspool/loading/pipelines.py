@@ -15,9 +15,10 @@ from unspool.codec import Codec
 from unspool.devices import Array, Device, array_module, to_host
 from unspool.errors import InputError
 from unspool.images import to_rgb8
+from unspool.loading.batches import Refused
 from unspool.loading.catalog import Location
 from unspool.loading.codecs import shared_codec
-from unspool.loading.planning import Group, Refused, crops_while_decoding
+from unspool.loading.planning import FileGroup, NicGroup, crops_while_decoding
 from unspool.loading.steps import Step
 from unspool.loading.streams import side_stream
 
@@ -25,7 +26,7 @@ HARDWARE_DECODER_LOAD = 0.9
 
 
 class DecoderError(RuntimeError):
-    """Files that passed their checks could not be decoded. `refused` has the `.nic` ones; DALI names no JPEG."""
+    """Files that passed their checks could not be decoded. `refused` has the codec's failed calls."""
 
     def __init__(self, message: str, refused: Refused) -> None:
         super().__init__(message)
@@ -42,41 +43,43 @@ class Pipelines:
         self._built: dict[tuple[int, bool], Pipeline] = {}
         self._lock = threading.Lock()
 
-    def run(self, group: Group) -> Any:
+    def run(self, group: NicGroup | FileGroup) -> Any:
         """A finished N,C,H,W DALI tensor."""
-        key = threading.get_ident(), group.is_nic
+        is_nic = isinstance(group, NicGroup)
+        key = threading.get_ident(), is_nic
         with nullcontext() if self._gpu is None else side_stream(self._gpu) as stream:
             # DALI reads these in place or in the background, so they are held until it has finished.
-            images: list[Array] = self._decode_nic(group) if group.is_nic else group.files()
+            images: list[Array] = group.files() if isinstance(group, FileGroup) else self._decode_nic(group)
             # Taken out while it runs, because a pipeline that has failed cannot be used again.
-            pipeline = self._built.pop(key, None) or self._build(group.is_nic)
-            if group.is_nic and stream is not None:
+            pipeline = self._built.pop(key, None) or self._build(is_nic)
+            if is_nic and stream is not None:
                 # Capsules cost DALI far less Python than CuPy arrays do, and one kernel copies them all.
                 capsules = [image.__dlpack__(stream=-1) for image in images]
                 pipeline.feed_input("images", capsules, "HWC", cuda_stream=stream.ptr, use_copy_kernel=True)
             else:
                 pipeline.feed_input("images", images)
             inputs = dict(group.parameters)
-            if not group.is_nic and group.regions is not None:
+            if isinstance(group, FileGroup) and group.regions is not None:
                 inputs |= {"start": group.regions[:, :2].copy(), "shape": group.regions[:, 2:].copy()}
             try:
                 (output,) = pipeline.run(**inputs)
             except RuntimeError as error:
-                if not group.is_nic and "decoders." in str(error):
+                if not is_nic and "decoders." in str(error):
                     raise DecoderError(str(error), {}) from error
                 raise
         self._built[key] = pipeline
         return output.as_tensor()
 
-    def _decode_nic(self, group: Group) -> list[Array]:
+    def _decode_nic(self, group: NicGroup) -> list[Array]:
         codec = self._codec = self._codec or shared_codec(self._checkpoint, self._device)
-        regions = None if group.regions is None else group.regions.tolist()
-        try:
-            images = codec.decode_batch(group.files(), regions, group.names)
-        except InputError as error:
-            if refused := _refused(codec, group):
-                raise DecoderError(str(error), refused) from error
-            raise
+        images, refused = [], {}
+        for position, plans in group.calls.items():
+            try:
+                images += codec.decode_planned(plans)
+            except InputError as error:
+                refused[position] = str(error)
+        if refused:
+            raise DecoderError(" ".join(refused.values()), refused)
         return [image if image.shape[2:] == (3,) and image.dtype == np.uint8 else self._rgb8(image) for image in images]
 
     def _rgb8(self, image: Array) -> Array:
@@ -114,16 +117,6 @@ class Pipelines:
             # warning for each file and decodes it on the CPU.
             return fn.slice(fn.decoders.image(files, **options), start=start, shape=shape, axes=(0, 1))
         return fn.decoders.image_slice(files, start, shape, axis_names="HW", **options)
-
-
-def _refused(codec: Codec, group: Group) -> Refused:
-    refused = {}
-    for row, (file, name) in enumerate(zip(group.files(), group.names, strict=True)):
-        try:
-            codec.decode_batch([file], None if group.regions is None else [group.regions[row]], [name])
-        except InputError as error:
-            refused[name, file.tobytes()] = str(error)
-    return refused
 
 
 def _parameter(step: int, name: str) -> DataNode:

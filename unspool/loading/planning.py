@@ -1,33 +1,41 @@
-"""A worker's part of a loader step: read and check the samples, and make every random choice."""
+"""A worker's part of a loader step: read and check the samples, make every random choice and plan the decoding."""
 
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
+from unspool.codec import layout
+from unspool.codec.batches import plan_batch
+from unspool.devices import Device
 from unspool.errors import InputError
 from unspool.images import to_rgb8
-from unspool.loading.batches import BatchReader
+from unspool.loading.batches import BatchReader, Refused
 from unspool.loading.samples import Sample
 from unspool.loading.screening import Screen, Screened
 from unspool.loading.seeding import uniform
 from unspool.loading.steps import Parameters, RandomArea, RandomCrop, Step, TooSmallError
-
-Refused: TypeAlias = dict[tuple[str, bytes], str]  # why the codec refused a file, by its name and contents
 
 
 @dataclass
 class Group:
     """The samples of a batch that one decoder handles, in a few arrays, which are cheap to pass between processes."""
 
-    is_nic: bool
     rows: np.ndarray  # their places in the batch
-    names: list[str]
-    data: np.ndarray  # their files, end to end
-    ends: list[int]
-    regions: np.ndarray | None  # what to decode of each
     parameters: Parameters
+
+
+@dataclass
+class NicGroup(Group):
+    calls: dict[int, list[layout.Plan]]  # for each call of the codec, by its first sample's position in the epoch
+
+
+@dataclass
+class FileGroup(Group):
+    data: np.ndarray  # the files, end to end
+    ends: list[int]
+    regions: np.ndarray | None  # what to keep of each
 
     def files(self) -> list[np.ndarray]:
         return [self.data[start:end] for start, end in zip([0, *self.ends], self.ends, strict=False)]
@@ -37,7 +45,7 @@ class Group:
 class Plan:
     faults: list[str]
     labels: np.ndarray
-    groups: list[Group] = field(default_factory=list)
+    groups: list[NicGroup | FileGroup] = field(default_factory=list)
 
 
 class _Item(NamedTuple):
@@ -51,17 +59,21 @@ def crops_while_decoding(steps: list[Step]) -> bool:
 
 
 class Planner:
-    def __init__(self, reader: BatchReader, steps: list[Step], screen: Screen, fields: tuple[str, str]) -> None:
-        self._reader, self._steps, self._screen = reader, steps, screen
+    def __init__(
+        self, reader: BatchReader, steps: list[Step], screen: Screen, fields: tuple[str, str], device: Device
+    ) -> None:
+        self._reader, self._steps, self._screen, self._device = reader, steps, screen, device
         self._image_field, self._label_field = fields
         self._has_minimum_size = any(isinstance(step, RandomCrop) and not step.pad_if_needed for step in steps)
 
     def count(self, shard: int) -> int:
         return self._reader.dataset.count(shard)
 
-    def plan(self, epoch: int, step: int, decode_jpeg: bool = False, refused: Refused | None = None) -> Plan:
-        prepare = partial(self._prepare, decode_jpeg=decode_jpeg, refused=refused)
-        batch = self._reader.read(epoch, step, prepare, never_empty=self._reader.schedule.world_size > 1)
+    def plan(self, epoch: int, step: int, refused: Refused | None = None) -> Plan:
+        """With `refused`, the plan is for finding bad files: JPEGs are decoded here, and each `.nic` goes alone."""
+        prepare = partial(self._prepare, decode_jpeg=refused is not None)
+        never_empty = self._reader.schedule.world_size > 1
+        batch = self._reader.read(epoch, step, prepare, never_empty=never_empty, refused=refused)
         if batch is None:
             raise InputError("The dataset has shrunk since the loader counted it. Start again.")
         items = batch.items
@@ -75,24 +87,24 @@ class Planner:
         is_nic = np.array([item.image.kind == "nic" for item in items])
         for kind in np.unique(is_nic).tolist():
             rows = np.flatnonzero(is_nic == kind)
-            files = [_as_file(items[row].image) for row in rows]
-            plan.groups.append(
-                Group(
-                    is_nic=kind,
-                    rows=rows,
-                    names=[items[row].name for row in rows],
-                    data=np.frombuffer(bytearray().join(files), np.uint8),
-                    ends=np.cumsum([len(file) for file in files]).tolist(),
-                    regions=None if regions is None else regions[rows],
-                    parameters={name: np.ascontiguousarray(values[rows]) for name, values in parameters.items()},
-                )
-            )
+            chosen = {name: np.ascontiguousarray(values[rows]) for name, values in parameters.items()}
+            if kind:
+                parts = [rows] if refused is None else np.split(rows, len(rows))
+                calls = {batch.positions[part[0]]: self._plan_decoding(items, regions, part) for part in parts}
+                plan.groups.append(NicGroup(rows, chosen, calls))
+            else:
+                files = [_as_file(items[row].image) for row in rows]
+                data, ends = np.frombuffer(bytearray().join(files), np.uint8), np.cumsum(list(map(len, files))).tolist()
+                plan.groups.append(FileGroup(rows, chosen, data, ends, None if regions is None else regions[rows]))
         return plan
 
-    def _prepare(self, sample: Sample, decode_jpeg: bool, refused: Refused | None) -> _Item:
+    def _plan_decoding(self, items: list[_Item], regions: np.ndarray | None, rows: np.ndarray) -> list[layout.Plan]:
+        files, names = [items[row].image.content for row in rows], [items[row].name for row in rows]
+        areas = None if regions is None else regions[rows].tolist()
+        return list(plan_batch(self._screen.checkpoint, files, areas, names, self._device))
+
+    def _prepare(self, sample: Sample, decode_jpeg: bool) -> _Item:
         image = self._screen(sample.value(self._image_field), sample.name, decode_jpeg=decode_jpeg)
-        if refused and image.kind == "nic" and (reason := refused.get((sample.name, image.content))):
-            raise InputError(reason)
         item = _Item(sample.name, image, sample.label(self._label_field))
         if self._has_minimum_size:
             self._choose([item], 0, np.zeros(1, int))  # fails now, while it can still be skipped

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 from PIL import ExifTags, Image, JpegImagePlugin
 
-from unspool.codec import MAGIC, load_checkpoint
+from unspool.codec import MAGIC, Checkpoint, load_checkpoint
 from unspool.errors import InputError
 from unspool.images import read_photo
 from unspool.limits import check_limit
@@ -27,10 +27,10 @@ class Screen:
     def __init__(self, checkpoint: Location | None) -> None:
         self._checkpoint_path = checkpoint
         if checkpoint is not None:
-            _ = self._checkpoint  # a wrong path should fail now, not be taken for a bad sample
+            _ = self.checkpoint  # a wrong path should fail now, not be taken for a bad sample
 
     @cached_property
-    def _checkpoint(self) -> Any:
+    def checkpoint(self) -> Checkpoint:
         return load_checkpoint(self._checkpoint_path)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -39,7 +39,7 @@ class Screen:
     def __call__(self, image: Any, name: str, *, decode_jpeg: bool = False) -> Screened:
         """Leave what the GPU decodes well as it is, and decode the rest here."""
         if is_nic(image):
-            header = self._checkpoint.verify(image, name)
+            header = self.checkpoint.verify(image, name)
             return Screened("nic", image, header.height, header.width)
         if isinstance(image, bytes) and not decode_jpeg and (size := _plain_jpeg_size(image)):
             check_limit("pixels", size[0] * size[1], name)

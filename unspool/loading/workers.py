@@ -19,6 +19,7 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 import numpy as np
+from numba.core.compiler_lock import global_compiler_lock
 
 from unspool.errors import InputError, SetupError
 
@@ -56,7 +57,8 @@ def _start(target: object) -> _Worker:
     process = multiprocessing.get_context("fork").Process(
         target=_serve, args=(target, theirs, os.getpid()), daemon=True
     )
-    process.start()
+    with global_compiler_lock:  # workers need it to plan, and would wait forever if another thread held it now
+        process.start()
     theirs.close()
     return process, ours
 
