@@ -213,6 +213,22 @@ def test_rotation(degrees, mirrored, device, tmp_path):
     assert describe_clip(clip) == ClipInfo(40, *shown.shape[1:3])
 
 
+def test_clips_with_the_same_stream_keep_their_containers_rotation_and_colours(device, tmp_path):
+    def tag(matrix, colour_range):
+        return lambda stream: (
+            setattr(stream.codec_context, "colorspace", matrix),
+            setattr(stream.codec_context, "color_range", colour_range),
+        )
+
+    untagged = remux(encode(), tmp_path / "plain.mkv", bitstream_filter="h264_metadata=matrix_coefficients=2")
+    for number, prepare in enumerate([None, tag(1, 1), tag(6, 1), tag(6, 2)]):
+        clip = remux(untagged.read_bytes(), tmp_path / f"{number}.mkv", prepare=prepare)
+        assert_close(read_frames([clip], [[9]], device=device)[0], played(clip)[[9]])
+    for turns in range(4):
+        clip = remux(encode(), tmp_path / "turned.mp4", prepare=lambda s, n=turns: s.set_display_rotation(90 * n))
+        assert_close(read_frames([clip], [[9]], device=device)[0], np.rot90(played(encode())[[9]], turns, (1, 2)))
+
+
 @pytest.mark.parametrize("size", [(37, 50), (300, 201), (1, 1)])
 def test_size_resizes_after_rotation_as_pillow_does(size, device, tmp_path):
     clips = [remux(encode(), tmp_path / "turned.mp4", prepare=lambda s: s.set_display_rotation(90)), KINDS["mpeg4"]()]

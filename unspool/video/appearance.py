@@ -1,6 +1,7 @@
 """How a clip's frames are to be shown, as its first frame describes it."""
 
-import itertools
+import hashlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import av
@@ -8,7 +9,10 @@ import numpy as np
 
 from unspool.devices import Array
 from unspool.errors import InputError
+from unspool.limits import check_limit
 from unspool.video.reader import Packet, Reader
+
+REMEMBERED_FORMATS = 1024
 
 
 @dataclass(frozen=True)
@@ -33,8 +37,45 @@ class Appearance:
     orientation: Orientation | None  # None for an angle that is not a multiple of 90 degrees
 
 
+# Clips from one encoder have the same headers, and starting a decoder is half the host's work for a short one.
+_by_headers: dict[bytes, Appearance] = {}
+
+
 def read_appearance(reader: Reader) -> Appearance:
-    frame = _first_frame(reader)
+    key = next((packet for packet in reader.packets(keep=True) if packet.data.is_keyframe), None)
+    if key is not None:
+        headers = _headers_digest(reader, key)
+        if headers and (known := _by_headers.get(headers)):
+            check_limit("pixels", known.height * known.width, f"A frame of {reader.name}")
+            return known
+        for frame in _decode_alone(reader, key):
+            appearance = _describe(frame, reader)
+            if headers:
+                if len(_by_headers) >= REMEMBERED_FORMATS:
+                    _by_headers.clear()
+                _by_headers[headers] = appearance
+            return appearance
+        for frame in reader.decode(reader.packets(key.number)):
+            return _describe(frame, reader)
+    raise InputError(f"{reader.name} has no video frames that can be decoded. Pass a whole, playable clip.")
+
+
+def _headers_digest(reader: Reader, key: Packet) -> bytes | None:
+    """Of everything in the container and in an H.264 keyframe that the appearance depends on."""
+    decoder = reader.decoder
+    side_data = getattr(decoder, "coded_side_data", None)  # It holds the rotation, which PyAV 18 does not show.
+    if reader.codec != "h264" or reader.syntax is None or side_data is None:
+        return None
+    in_frame = reader.syntax.format_headers(bytes(key.data))
+    in_container = decoder.height, decoder.width, decoder.colorspace, decoder.color_range, decoder.reorder_depth
+    return (
+        hashlib.sha256(repr((in_frame, in_container, side_data, reader.extradata)).encode()).digest()
+        if in_frame
+        else None
+    )
+
+
+def _describe(frame: av.VideoFrame, reader: Reader) -> Appearance:
     display_matrix = frame.side_data.get("DISPLAYMATRIX")
     return Appearance(
         height=frame.height,
@@ -48,19 +89,15 @@ def read_appearance(reader: Reader) -> Appearance:
     )
 
 
-def _first_frame(reader: Reader) -> av.VideoFrame:
-    key = next((packet for packet in reader.packets(keep=True) if packet.data.is_keyframe), None)
-    if key is not None:
-        data = bytes(key.data)
-        if reader.syntax and reader.codec == "h264":
-            data = reader.syntax.headers_only(data)
-            # Concealing the missing pixels would take ten times as long. This decoder is not used again.
-            reader.decoder.options |= {"ec": "0"}
-        copy = av.Packet(len(data))  # It has no discard flag, so it gives a frame even where an edit list hides it.
-        copy.update(data)
-        for frame in itertools.chain(reader.decode([Packet(0, 0, copy)]), reader.decode(reader.packets(key.number))):
-            return frame
-    raise InputError(f"{reader.name} has no video frames that can be decoded. Pass a whole, playable clip.")
+def _decode_alone(reader: Reader, key: Packet) -> Iterator[av.VideoFrame]:
+    data = bytes(key.data)
+    if reader.syntax and reader.codec == "h264":
+        data = reader.syntax.headers_only(data)
+        # Concealing the missing pixels would take ten times as long. This decoder is not used again.
+        reader.decoder.options |= {"ec": "0"}
+    copy = av.Packet(len(data))  # It has no discard flag, so it gives a frame even where an edit list hides it.
+    copy.update(data)
+    return reader.decode([Packet(0, 0, copy)])
 
 
 def _orientation(display_matrix: bytes) -> Orientation | None:

@@ -66,6 +66,10 @@ class NalSyntax:
         all_intra = b"\x88"  # first_mb_in_slice 0, slice_type 7
         return any(self._kind(unit) == 5 or (self._kind(unit) == 1 and unit[1:2] == all_intra) for unit in units)
 
+    def is_idr(self, units: list[bytes]) -> bool:
+        """For H.264: whether nothing after this frame refers to anything before it."""
+        return any(self._kind(unit) == 5 for unit in units)
+
     def is_skipped_after_seek(self, units: list[bytes]) -> bool:
         """An HEVC frame that leads its keyframe and refers to the group before (RASL)."""
         return not self._is_h264 and any(self._kind(unit) in (8, 9) for unit in units)
@@ -81,6 +85,16 @@ class NalSyntax:
         if self._prefix_bytes:
             return b"".join(len(unit).to_bytes(self._prefix_bytes) + unit for unit in units)
         return with_start_codes(units)
+
+    def format_headers(self, data: bytes) -> tuple[list[bytes], int] | None:
+        """All that an H.264 IDR frame says about its format, and nothing of its content. None for an unusual one."""
+        units = self.split(data)
+        start = next((unit for unit in units if self._kind(unit) == 5), b"")
+        bits = int.from_bytes(start[1:5])
+        if bits >> 23 != 0b1_0001000_1:  # first_mb_in_slice 0, slice_type 7, pic_parameter_set_id 0
+            return None
+        # frame_num is all zeros, so the place of the next 1 tells whether it is field_pic_flag.
+        return [unit for unit in units if self._kind(unit) != 5], (bits & 0x7FFFFF).bit_length()
 
     def _kind(self, unit: bytes) -> int:
         return unit[0] & 0x1F if self._is_h264 else unit[0] >> 1 & 0x3F

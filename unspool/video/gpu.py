@@ -15,7 +15,7 @@ from unspool.video.appearance import Orientation
 from unspool.video.bitstream import is_hidden, with_start_codes
 from unspool.video.canvas import Canvas
 from unspool.video.clip import Clip, Run
-from unspool.video.nvdec import Format, FramesLeftOut, Picture, Session, Unsuitable
+from unspool.video.nvdec import Format, Picture, Unsuitable
 from unspool.video.surfaces import LAYOUTS, LUMA_WEIGHTS, Layout
 from unspool.video.truncation import records_packet_lengths
 
@@ -98,24 +98,12 @@ def _decode_on_nvdec(gpu: int, clip: Clip, run: Run, canvas: DeviceCanvas) -> No
     matrix = _rgb_matrix(gpu, form.layout, clip.appearance.matrix, clip.appearance.full_range)
     with nvdec.POOL.borrow(form) as session:
         session.stream.wait_event(canvas.ready)
-        for number, surface in _surfaces(session, clip, run):
+        for number, surface in session.decode(_pictures(form, clip, run), run.wanted):
             slot = canvas.only_slot(run.wanted[number], (form.height, form.width))
             rgb = session.rgb if slot is None else slot
             kernels.yuv_to_rgb(surface, form.layout.sample_bytes, form.layout.subsampled, matrix, rgb)
             if slot is None:
                 canvas.put(run.wanted[number], rgb)
-
-
-def _surfaces(session: Session, clip: Clip, run: Run) -> Iterator[tuple[int, int]]:
-    """Each wanted packet's number and surface. If one comes twice, the second is the right one.
-
-    H.264 frames that lead the first keyframe lack their references. NVDEC drops or shows them, depending on what the
-    session decoded before. Only a pass in which every picture gave a frame is certain, so no other is accepted.
-    """
-    try:
-        yield from session.decode(_pictures(session.format, clip, run), run.wanted)
-    except FramesLeftOut:
-        yield from session.decode(_pictures(session.format, clip, run), run.wanted)
 
 
 def _format(gpu: int, clip: Clip, run: Run) -> Format:
@@ -129,7 +117,19 @@ def _format(gpu: int, clip: Clip, run: Run) -> Format:
     if run.last == clip.timeline.packet_count - 1 and not records_packet_lengths(reader.container_name):
         raise Unsuitable("its last packet may be cut short, which NVDEC would conceal")
     headers = reader.syntax.sequence_headers(reader.syntax.parameter_sets) if reader.syntax else {reader.extradata}
-    return Format(gpu, reader.codec, look.height, look.width, LAYOUTS[look.pixel_format], frozenset(headers))
+    layout = LAYOUTS[look.pixel_format]
+    return Format(gpu, reader.codec, look.height, look.width, layout, frozenset(headers), _starts_open_gop(clip, run))
+
+
+def _starts_open_gop(clip: Clip, run: Run) -> bool:
+    """H.264 frames that lead such a keyframe lack their references. NVDEC drops some of them and shows others."""
+    reader = clip.reader
+    if reader.codec != "h264" or reader.syntax is None:
+        return False
+    key = next(reader.packets(run.first, run.first, keep=True), None)
+    if key is None:
+        raise reader.truncated()
+    return not reader.syntax.is_idr(reader.syntax.split(bytes(key.data)))
 
 
 def _matches_software(form: Format, clip: Clip, run: Run) -> bool | None:
@@ -143,8 +143,9 @@ def _matches_software(form: Format, clip: Clip, run: Run) -> bool | None:
         raise Unsuitable("its format changes along the way")
     samples = form.layout.pack(frame)
     with nvdec.POOL.borrow(form) as session:
-        matches = [session.holds(surface, samples) for _, surface in _surfaces(session, clip, short_run)]
-    if not matches[-1]:
+        surfaces = session.decode(_pictures(form, clip, short_run), short_run.wanted)
+        matches = [session.holds(surface, samples) for _, surface in surfaces]
+    if matches != [True]:
         return False
     return True if np.ptp(samples[: form.height * form.width]) else None
 
@@ -170,8 +171,11 @@ def _pictures(form: Format, clip: Clip, run: Run) -> Iterator[Picture]:
             units, key_time = syntax.parameter_sets + units, time
         elif time < key_time and syntax.is_skipped_after_seek(units):
             continue
-        # H.264 frames that lead a keyframe are still fed, to keep the reference lists whole.
-        yield with_start_codes(units), (time, packet.number)
+        # H.264 frames that lead the keyframe are still fed, to keep the reference lists whole.
+        leading = form.one_by_one and time < key_time
+        if leading and packet.number in run.wanted:
+            raise Unsuitable("a frame may depend on others from before the clip's start")
+        yield with_start_codes(units), None if leading else (time, packet.number)
 
 
 @functools.cache

@@ -21,20 +21,17 @@ from unspool.video.surfaces import Layout
 
 CODECS = {"h264": "H264", "hevc": "HEVC", "vp8": "VP8", "vp9": "VP9", "av1": "AV1"}
 IDLE_SESSIONS = 48
-IDLE_PIXELS = 32 * 1920 * 1080  # A session holds about twenty frames.
+IDLE_PIXELS = 32 * 1920 * 1080  # A session holds about twenty frames, and those of one call.
 # Each call to the decoder ends in a wait for the GIL, so one call takes several pictures where start codes part them.
-PICTURES_A_CALL = 8
-PIXELS_A_CALL = 8 * 1280 * 720
+PICTURES_A_CALL = 32
+PIXELS_A_CALL = 32 * 1280 * 720
+END_OF_PICTURE = 8  # CUVID_PKT_ENDOFPICTURE
 
-Picture = tuple[bytes, tuple[int, int] | None]  # data, and (display time, label) unless the picture is hidden
+Picture = tuple[bytes, tuple[int, int] | None]  # data, and (display time, label) if it is sure to give a frame
 
 
 class Unsuitable(Exception):
     """NVDEC cannot be relied on for this clip. The message says why."""
-
-
-class FramesLeftOut(Unsuitable):
-    """Some pictures gave no frame, so the labels of the others may be wrong. The session is still usable."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +44,7 @@ class Format:
     width: int
     layout: Layout
     sequence_headers: frozenset[bytes]
+    one_by_one: bool  # Each picture is decoded and returned by its own call: slower, but it shows which are dropped.
 
 
 @functools.cache
@@ -98,6 +96,7 @@ class Session:
         memory = cupy.cuda.MemoryPointer(cupy.cuda.Memory(form.height * form.width * 3), 0)
         self.rgb: Array = cupy.ndarray((form.height, form.width, 3), np.uint8, memory)
         self._packet = nvc.PacketData()
+        latency = {"latency": nvc.DisplayDecodeLatencyType.ZERO} if form.one_by_one else {}
         with _library_errors():
             self._decoder = nvc.CreateDecoder(
                 gpuid=form.gpu,
@@ -105,6 +104,7 @@ class Session:
                 cudacontext=cupy.cuda.driver.ctxGetCurrent(),
                 cudastream=self.stream.ptr,
                 usedevicememory=True,
+                **latency,
             )
 
     def decode(self, pictures: Iterable[Picture], wanted: Container[int]) -> Iterator[tuple[int, int]]:
@@ -116,13 +116,15 @@ class Session:
         waiting: list[tuple[int, int]] = []
         form, pictures = self.format, iter(pictures)
         fitting = min(PICTURES_A_CALL, PIXELS_A_CALL // (form.height * form.width))
-        count = max(1, fitting) if form.codec in NAL_CODECS else 1
+        count = max(1, fitting) if form.codec in NAL_CODECS and not form.one_by_one else 1
         groups = iter(lambda: list(itertools.islice(pictures, count)), [])
         for group in itertools.chain(groups, [[]]):  # An empty packet flushes and resets.
             for _, identity in group:
                 if identity is not None:
                     heapq.heappush(waiting, identity)
             frames = self._feed(b"".join([data for data, _ in group]))
+            if form.one_by_one and group and not waiting:
+                continue
             if len(frames) > len(waiting):
                 raise Unsuitable("NVDEC gave more frames than the clip has")
             if frames and (self._decoder.GetHeight(), self._decoder.GetWidth()) != (form.height, form.width):
@@ -130,8 +132,8 @@ class Session:
             for frame in frames:
                 if (label := heapq.heappop(waiting)[1]) in wanted:
                     yield label, frame.GetPtrToPlane(0)
-        if waiting:
-            raise FramesLeftOut("NVDEC left out frames")
+            if waiting and (form.one_by_one or not group):
+                raise Unsuitable("NVDEC left out frames")
 
     def holds(self, surface: int, samples: np.ndarray) -> bool:
         if self._decoder.GetFrameSize() != samples.nbytes:
@@ -149,6 +151,7 @@ class Session:
         # The packet only borrows the address. The parser has copied the bytes by the time Decode returns.
         self._packet.bsl_data = np.frombuffer(data, np.uint8).ctypes.data if data else 0
         self._packet.bsl = len(data)
+        self._packet.decode_flag = END_OF_PICTURE if data and self.format.one_by_one else 0
         self._packet.pts = self._packet.pts % 2**30 + 1
         with _library_errors():
             return self._decoder.Decode(self._packet)
