@@ -220,9 +220,9 @@ def test_clips_with_the_same_stream_keep_their_containers_rotation_and_colours(d
             setattr(stream.codec_context, "color_range", colour_range),
         )
 
-    untagged = remux(encode(), tmp_path / "plain.mkv", bitstream_filter="h264_metadata=matrix_coefficients=2")
+    untagged = encode(params="colormatrix=undef")
     for number, prepare in enumerate([None, tag(1, 1), tag(6, 1), tag(6, 2)]):
-        clip = remux(untagged.read_bytes(), tmp_path / f"{number}.mkv", prepare=prepare)
+        clip = remux(untagged, tmp_path / f"{number}.mkv", prepare=prepare)
         assert_close(read_frames([clip], [[9]], device=device)[0], played(clip)[[9]])
     for turns in range(4):
         clip = remux(encode(), tmp_path / "turned.mp4", prepare=lambda s, n=turns: s.set_display_rotation(90 * n))
