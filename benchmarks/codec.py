@@ -40,7 +40,7 @@ def encode_rate(codec: Codec, images: Sequence[np.ndarray], batch: int) -> dict[
     return spread([megapixels(group) / taken for group, taken in zip(groups, times, strict=True)])
 
 
-def beside_nvjpeg(codec: Codec, images: Sequence[np.ndarray], files: Sequence[bytes]) -> dict[str, Any]:
+def beside_nvjpeg(codec: Codec, images: Sequence[np.ndarray], files: Sequence[bytes], settings: int) -> dict[str, Any]:
     total = megapixels(images)
     psnr = codec_peers.mean_psnr(images[:24], [to_host(image) for image in codec.decode_batch(files[:24])])
     quality = codec_peers.matching_jpeg_quality(images[:24], psnr)
@@ -52,8 +52,13 @@ def beside_nvjpeg(codec: Codec, images: Sequence[np.ndarray], files: Sequence[by
             name: round(8e-6 * sum(map(len, data)) / total, 3) for name, data in (("nic", files), ("jpeg", jpegs))
         },
         "unspool": [{"batch": size, "mp_per_s": decode_rate(codec, files, total, size)} for size in (32, 256, 1024)],
-        "nvjpeg": codec_peers.nvjpeg_rates(jpegs, total),
+        "nvjpeg": codec_peers.nvjpeg_rates(jpegs, total, settings),
     }
+
+
+def converted_rate(images: Sequence[np.ndarray], device: str) -> dict[str, float]:
+    codec = Codec(codec_peers.converted_hyperprior(), device)
+    return decode_rate(codec, codec.encode_batch(images), megapixels(images), len(images))
 
 
 def huge_image(codec: Codec, photos: Sequence[np.ndarray]) -> dict[str, Any]:
@@ -83,9 +88,10 @@ def on_gpu(codec: Codec, photos: Sequence[np.ndarray]) -> Figures:
     each = iter(files)
     yield "one_image_ms", milliseconds(seconds(lambda: codec.decode(next(each)), runs=96))
     yield "huge_image", huge_image(codec, photos)
-    yield "kodak_sized", beside_nvjpeg(codec, images, files)
-    yield "quality_6_mp_per_s", decode_rate(codec, codec.encode_batch(images[:256], 6), megapixels(images[:256]), 256)
     yield "compressai_mp_per_s", codec_peers.compressai_rate(images[:8], "gpu")
+    yield "kodak_sized", beside_nvjpeg(codec, images, files, 4)
+    yield "quality_6_mp_per_s", decode_rate(codec, codec.encode_batch(images[:256], 6), megapixels(images[:256]), 256)
+    yield "converted_mp_per_s", converted_rate(images[:128], "gpu")
     yield "stages", stage_times(codec, files[:256])
 
     mixed = distinct(photos, np.random.default_rng(0).integers(200, 801, (1024, 2)).tolist())
@@ -96,7 +102,7 @@ def on_gpu(codec: Codec, photos: Sequence[np.ndarray]) -> Figures:
         "mixed_first_sight_ms",
         [round(1000 * taken, 1) for taken in seconds(lambda: codec.decode_batch(next(batches)), runs=4, warmup=0)],
     )
-    yield "mixed_sizes", beside_nvjpeg(codec, mixed, files)
+    yield "mixed_sizes", beside_nvjpeg(codec, mixed, files, 2)
 
 
 def on_cpu(codec: Codec, photos: Sequence[np.ndarray]) -> Figures:
@@ -105,6 +111,7 @@ def on_cpu(codec: Codec, photos: Sequence[np.ndarray]) -> Figures:
     yield "encode_mp_per_s", encode_rate(codec, images[:8], 1)
     yield "decode_mp_per_s", decode_rate(codec, files, megapixels(images), 8)
     yield "compressai_mp_per_s", codec_peers.compressai_rate(images[:8], "cpu")
+    yield "converted_mp_per_s", converted_rate(images[:8], "cpu")
 
 
 def main() -> None:
@@ -118,7 +125,7 @@ def main() -> None:
     for name, figure in (on_gpu if codec.device == "gpu" else on_cpu)(codec, photos):
         print(f"{time.monotonic() - start:3.0f} s", name, json.dumps(figure), flush=True)
         results[name] = figure
-    save(f"codec-{codec.device}", results)
+        save(f"codec-{codec.device}", results)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,11 @@
 """What the codec is measured against: DALI's nvJPEG and CompressAI."""
 
 import io
+import os
+import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,7 +14,7 @@ from PIL import Image
 from benchmarks.codec_inputs import megapixels
 from benchmarks.measure import seconds, spread
 
-DALI_SETTINGS = [(256, 4, 1.0), (256, 16, 1.0), (256, 16, 0.9), (256, 16, 0.65), (1024, 16, 1.0)]
+DALI_SETTINGS = [(256, 4, 1.0), (256, 16, 0.9), (1024, 16, 1.0), (1024, 16, 0.8)]
 
 
 def mean_psnr(images: Sequence[np.ndarray], decoded: Sequence[np.ndarray]) -> float:
@@ -39,12 +42,14 @@ def matching_jpeg_quality(images: Sequence[np.ndarray], psnr: float) -> int:
     return low
 
 
-def nvjpeg_rates(files: Sequence[bytes], total_megapixels: float) -> list[dict[str, Any]]:
+def nvjpeg_rates(
+    files: Sequence[bytes], total_megapixels: float, settings: int = len(DALI_SETTINGS)
+) -> list[dict[str, Any]]:
     """Steady-state rates of a prefetching pipeline, at each setting."""
     return [
         {"batch": batch, "threads": threads, "hw_decoder_load": load}
         | {"mp_per_s": spread([total_megapixels / time for time in _nvjpeg_seconds(files, batch, threads, load)])}
-        for batch, threads, load in DALI_SETTINGS
+        for batch, threads, load in DALI_SETTINGS[:settings]
     ]
 
 
@@ -71,13 +76,35 @@ def _nvjpeg_seconds(files: Sequence[bytes], batch: int, threads: int, load: floa
     return [time / rounds for time in seconds(run, runs=5)]
 
 
-def compressai_rate(images: Sequence[np.ndarray], device: str, model: Any = None) -> dict[str, float]:
-    """`decompress` of one batch. The default model is the hyperprior at its smaller size, untrained."""
+def hyperprior() -> Any:
+    """CompressAI's hyperprior at its smaller size. Trained weights cannot be had offline, so it has seeded ones."""
     import torch
     from compressai.models import ScaleHyperprior
 
-    model = (model or ScaleHyperprior(128, 192)).eval().to("cuda" if device == "gpu" else "cpu")
+    torch.manual_seed(0)
+    model = ScaleHyperprior(128, 192).eval()
     model.update()
+    return model
+
+
+def converted_hyperprior() -> Path:
+    folder = Path(tempfile.gettempdir()) / f"unspool-converted-hyperprior-{os.getuid()}"
+    if not (folder / "codec.json").exists():
+        import torch
+
+        from unspool_export.compressai_import import convert
+
+        folder.mkdir(exist_ok=True)
+        torch.save(hyperprior().state_dict(), folder / "original.pt")
+        convert(folder / "original.pt", folder)
+    return folder
+
+
+def compressai_rate(images: Sequence[np.ndarray], device: str) -> dict[str, float]:
+    """`decompress` of one batch."""
+    import torch
+
+    model = hyperprior().to("cuda" if device == "gpu" else "cpu")
     batch = torch.from_numpy(np.stack(images)).to(next(model.parameters()).device).permute(0, 3, 1, 2) / 255
     with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, deterministic=True):
         compressed = model.compress(batch)

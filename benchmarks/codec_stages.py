@@ -25,8 +25,9 @@ def _peak_rates() -> tuple[float, float]:
     import torch
 
     data, matrix = cupy.zeros(2**29, np.uint8), torch.randn(8192, 8192, dtype=torch.float16, device="cuda")
-    copy = _milliseconds(lambda: cupy.copyto(data[: 2**28], data[2**28 :]))
-    return data.nbytes / copy, 8192**3 / _milliseconds(lambda: ((matrix @ matrix), torch.cuda.synchronize()))
+    copy = _milliseconds(lambda: [data.data.copy_from_device_async(data.data + 2**28, 2**28) for _ in range(8)])
+    product = _milliseconds(lambda: ([matrix @ matrix for _ in range(2)], torch.cuda.synchronize()))
+    return 8 * data.nbytes / copy, 2 * 8192**3 / product
 
 
 def _synthesis_multiply_adds(codec: Codec) -> int:
@@ -34,7 +35,7 @@ def _synthesis_multiply_adds(codec: Codec) -> int:
     graph = onnx.load(codec.checkpoint.synthesis_path).graph
     sizes, positions, total = {tensor.name: int(np.prod(tensor.dims)) for tensor in graph.initializer}, 1, 0
     for node in graph.node:
-        positions *= 4 if node.op_type == "DepthToSpace" else 1
+        positions = 4 if node.op_type == "Conv" and "fine" in node.input[1] else positions
         total += positions * sizes[node.input[1]] if node.op_type == "Conv" else 0
     return total
 

@@ -1,6 +1,7 @@
 """Timing and result files, shared by the benchmarks."""
 
 import datetime
+import functools
 import importlib.metadata
 import json
 import os
@@ -54,6 +55,7 @@ def gpu_memory(pids: Collection[int] = ()) -> int:
     return sum(used) if used and all(used) else pynvml.nvmlDeviceGetMemoryInfo(handle).used
 
 
+@functools.cache
 def machine() -> dict[str, Any]:
     gpu = None
     if gpu_count():

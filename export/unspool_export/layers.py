@@ -35,9 +35,10 @@ def unfold(folded: Tensor, size: int) -> Tensor:
 def masked(features: Tensor, inside: Tensor | None) -> Tensor:
     """Zero what lies outside the image, so that a convolution sees zero padding there, whatever shares the canvas.
 
-    It selects instead of multiplying, or one hostile file's NaN would cross the gutter into its neighbours.
+    TensorRT fuses the product into the convolution before it. The clamp removes infinities and, on a GPU, NaNs, which
+    the product would carry from one hostile file across the gutter into its neighbours.
     """
-    return features if inside is None else torch.where(inside > 0.5, features, features.new_zeros(()))
+    return features if inside is None else features.clamp(-6e4, 6e4) * inside
 
 
 def doubled(inside: Tensor | None) -> Tensor | None:

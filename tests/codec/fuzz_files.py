@@ -17,7 +17,9 @@ import atheris
 import numpy as np
 import onnx
 
-with atheris.instrument_imports(include=[f"unspool.codec.{name}" for name in ("bitstream", "checkpoint", "layout")]):
+with atheris.instrument_imports(
+    include=[f"unspool.codec.{name}" for name in ("bitstream", "checkpoint", "entropy_model")]
+):
     from tests.codec.files import resealed, rewritten
     from unspool import Codec, InputError
     from unspool.codec import checkpoint

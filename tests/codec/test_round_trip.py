@@ -90,7 +90,8 @@ def test_tile_borders_do_not_show(codec):
         assert error[border - 2 : border + 2].mean() < 1.3 * error[border - 32 : border + 32].mean()
 
 
-def test_a_batch_gives_each_image_its_own_pixels(codec):
+def test_a_batch_gives_each_image_its_own_pixels(codec, monkeypatch):
+    monkeypatch.setattr("unspool.codec.batches.FIRST_PLAN_PIXELS", 1e6)
     images = [photograph(*size, number) for number, size in enumerate([(200, 333), (17, 5), (530, 90), (64, 700)])]
     images += [images[0][..., 0], images[2].astype(np.uint16) * 200]
     files = [codec.encode(image, 1 + number) for number, image in enumerate(images)]
@@ -129,6 +130,12 @@ def test_a_region_is_a_crop_of_the_whole(codec, large, top, left, height, width)
     file, whole = large
     crop = whole[top : top + height, left : left + width]
     assert largest_difference(codec.decode(file, (top, left, *crop.shape[:2])), crop) <= 1
+
+
+def test_a_long_index(codec):
+    image = np.dstack([photograph(9, 9, number) for number in range(22)])
+    decoded = codec.decode(codec.encode(image))
+    assert largest_difference(decoded[..., 65], codec.decode(codec.encode(image[..., 65]))) <= 1
 
 
 def test_a_region_reads_only_its_tiles(codec, large, tmp_path):

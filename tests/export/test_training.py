@@ -23,7 +23,7 @@ def test_the_checkpoint_does_what_the_pytorch_networks_do(monkeypatch):
     monkeypatch.setattr(codec.checkpoint, "rounding", np.full_like(codec.checkpoint.rounding, 0.5))
     data = codec.encode(image, 4)
     assert psnr(image, codec.decode(data)) == pytest.approx(psnr(image, expected), abs=0.05)
-    assert 8 * len(data) == pytest.approx(bits, rel=0.15)
+    assert 0.75 * bits < 8 * len(data) < bits  # Noise costs more than rounding does.
 
 
 def test_fine_tuning_survives_an_interruption(export, photographs, tmp_path, device, monkeypatch, capsys):

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator, Sequence
 
-from unspool.codec.bitstream import LATENT_PIXELS
 from unspool.codec.checkpoint import Checkpoint, check_size
 from unspool.codec.layout import Plan
 from unspool.errors import InputError
@@ -11,9 +10,9 @@ from unspool.limits import check_limit, limit
 from unspool.sources import Source, check_region, source_name
 
 Regions = Sequence[Sequence[int] | None] | None
-# A GPU's plan is a little more than a page. On the CPU batching gains nothing, and an image alone needs no padding.
-PLAN_LATENTS = {"cpu": 1, "gpu": 90_000}
-PLAN_PLANES = 512
+# On a GPU each plan costs one tile's rANS latency, so plans are large, but a small first one lets the GPU start early.
+FIRST_PLAN_PIXELS, LARGEST_PLAN_PIXELS, PLAN_GROWTH = 23e6, 138e6, 3
+PLAN_PLANES = 1024
 
 
 def plan_batch(
@@ -22,9 +21,14 @@ def plan_batch(
     regions: Regions = None,
     names: Sequence[str] | None = None,
     device: str | None = None,
+    *,
+    ahead: bool = False,
 ) -> Iterator[Plan]:
-    """Plan lazily, so that the GPU decodes one plan while the host parses the next. With no device, make just one."""
-    latents = device and PLAN_LATENTS[device]
+    """Plan lazily, so that the GPU decodes one plan while the host parses the next, unless all are made `ahead`.
+
+    On the CPU batching gains nothing, and an image alone needs no padding. With no device, there is just one plan.
+    """
+    enough = LARGEST_PLAN_PIXELS if ahead else FIRST_PLAN_PIXELS
     if isinstance(sources, str | bytes | bytearray | memoryview | os.PathLike):
         raise InputError("A batch is a list of files; use decode for one file.")
     check_batch(len(sources), regions=regions, names=names)
@@ -42,10 +46,13 @@ def plan_batch(
         # Whole tiles are decoded, so a region counts for up to a tile more each way.
         tile = stream.header.tile
         pixels += min(shape[0], area[2] + tile) * min(shape[1], area[3] + tile) * len(stream.header.groups)
-        last = index == len(sources) - 1
-        if last or (latents and (pixels >= latents * LATENT_PIXELS**2 or planes >= PLAN_PLANES)):
-            yield Plan(streams, areas, checkpoint.halo, ends_batch=last)
+        left = len(sources) - 1 - index
+        # A few last files join this plan rather than pay for their own.
+        full = pixels >= enough * (1 if 2 * left > len(streams) else 1.5) or planes >= PLAN_PLANES
+        if not left or device == "cpu" or (device and full):
+            yield Plan(streams, areas, checkpoint.halo, ends_batch=not left)
             streams, areas, pixels, planes = [], [], 0, 0
+            enough = min(PLAN_GROWTH * enough, LARGEST_PLAN_PIXELS)
 
 
 def check_batch(count: int, **options: Sequence[object] | None) -> None:

@@ -5,7 +5,7 @@ import itertools
 import struct
 import zlib
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import imagecodecs
 import numpy as np
@@ -61,8 +61,8 @@ class Bitstream(NamedTuple):
     name: str
     header: Header
     data: memoryview
-    offsets: list[int]  # where each tile starts, and where the last one ends
-    checksums: tuple[int, ...]
+    offsets: Sequence[int]  # where each tile starts, and where the last one ends
+    checksums: Sequence[int]
 
     def tile(self, number: int) -> memoryview:
         coded = self.data[self.offsets[number] : self.offsets[number + 1]]
@@ -131,11 +131,9 @@ def parse(source: Source, name: str) -> Bitstream:
     position = index + 8 * tiles
     if position > end:
         raise _invalid(name, f"an index too short for {tiles:,} tiles")
-    numbers = struct.unpack_from(f"<{2 * tiles}I", data, index)
-    lengths = numbers[::2]
-    if min(lengths) < 4 * lanes:
+    shortest, offsets, checksums = _index(data, index, tiles, header_length)
+    if shortest < 4 * lanes:
         raise _invalid(name, "a tile too short for its lanes")
-    offsets = list(itertools.accumulate(lengths, initial=header_length))
     if offsets[-1] != length:
         raise _invalid(name, "tiles that do not fill the file")
     while position + _CHUNK.size <= end:
@@ -145,7 +143,16 @@ def parse(source: Source, name: str) -> Bitstream:
 
     shape = (height, width, bands)[:axes]
     header = Header(shape, _DTYPES[bits], quality / 1000, identity.hex(), step, tile, lanes, groups, ranges)
-    return Bitstream(name, header, data, offsets, numbers[1::2])
+    return Bitstream(name, header, data, offsets, checksums)
+
+
+def _index(data: memoryview, index: int, tiles: int, start: int) -> tuple[int, Any, Any]:
+    """The shortest tile's length, and the tiles' offsets and checksums. NumPy pays off only for a long index."""
+    if tiles < 64:
+        numbers = struct.unpack_from(f"<{2 * tiles}I", data, index)
+        return min(numbers[::2]), list(itertools.accumulate(numbers[::2], initial=start)), numbers[1::2]
+    lengths, checksums = np.frombuffer(data, "<u4", 2 * tiles, index).reshape(-1, 2).T.astype(np.int64, order="C")
+    return lengths.min(), np.concatenate([[start], lengths]).cumsum().data, checksums.data
 
 
 @functools.lru_cache(maxsize=64)

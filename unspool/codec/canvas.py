@@ -34,8 +34,8 @@ class Canvas:
         self._last_shelf = (0, -1, 0)  # top, height, columns used
 
     def place(self, plan: Plan) -> None:
-        first_row, order = self._last_shelf[0], np.argsort(-plan.pieces[:, 2], kind="stable")
-        self._last_shelf = _shelve(plan.pieces, order, self.columns, *self._last_shelf)
+        first_row = self._last_shelf[0]
+        plan.pieces, self._last_shelf = _shelve(plan.pieces, self.columns, *self._last_shelf)
         self.rows = self._last_shelf[0] + self._last_shelf[1]
         plan.canvas_rows = range(first_row, self.rows)
 
@@ -51,12 +51,19 @@ class Canvas:
 
 
 @numba.njit(cache=True)
+def pieces_between(pieces: np.ndarray, top: int, bottom: int) -> tuple[int, int]:
+    """The first of the pieces that reach into these rows, and how many there are from it to the last."""
+    found = np.flatnonzero((pieces[:, 0] < bottom) & (pieces[:, 0] + pieces[:, 2] > top))
+    return (found[0], found[-1] + 1 - found[0]) if len(found) else (0, 0)
+
+
+@numba.njit(cache=True)
 def _shelve(
-    pieces: np.ndarray, order: np.ndarray, width: int, top: int, height: int, used: int
-) -> tuple[int, int, int]:
-    """Put each piece on the first shelf with room, from the given one down, and return the last shelf."""
+    pieces: np.ndarray, width: int, top: int, height: int, used: int
+) -> tuple[np.ndarray, tuple[int, int, int]]:
+    """Put each piece, tallest first, on the first shelf with room. Return them by row, and the last shelf."""
     shelves = [(top, height, used)]
-    for index in order:
+    for index in np.argsort(-pieces[:, 2], kind="mergesort"):
         rows, columns = pieces[index, 2], pieces[index, 3]
         number = 0
         while number < len(shelves) and (rows > shelves[number][1] or shelves[number][2] + columns > width):
@@ -66,4 +73,4 @@ def _shelve(
         top, height, used = shelves[number]
         pieces[index, 0], pieces[index, 1] = top, used
         shelves[number] = (top, height, used + columns + 1)
-    return shelves[-1]
+    return pieces[np.argsort(pieces[:, 0], kind="mergesort")], shelves[-1]

@@ -11,7 +11,7 @@ import cupy
 import numpy as np
 
 from unspool.codec.backend import Decoded, Symbols, Synthesize
-from unspool.codec.canvas import Canvas, Page
+from unspool.codec.canvas import Canvas, Page, pieces_between
 from unspool.codec.checkpoint import Checkpoint
 from unspool.codec.engines import CapturedEngine, Engine, fixed_shape_engine
 from unspool.codec.gpu_analysis import GpuAnalysis
@@ -35,6 +35,11 @@ class _Job(NamedTuple):
     output: cupy.ndarray
 
 
+def _pieces_on(page: Page, plan: Plan) -> tuple[np.uintp, int]:
+    first, count = pieces_between(plan.pieces, page.top, page.top + page.rows)
+    return np.uintp(int(uploaded(plan).pieces) + first * plan.pieces.strides[0]), count
+
+
 class GpuBackend(GpuAnalysis, GpuEntropyCoder):
     xp = cupy
     tiles_at_once = 48
@@ -46,7 +51,7 @@ class GpuBackend(GpuAnalysis, GpuEntropyCoder):
         self._device = cupy.cuda.Device()
         self._lock = threading.Lock()
         self._stream = cupy.cuda.Stream(non_blocking=True)
-        # Entropy decoding is long but leaves the GPU nearly idle, so it runs beside earlier plans' synthesis.
+        # A plan's entropy decoding starts as soon as it is parsed, even while earlier pages are still queued.
         self._entropy_streams = [cupy.cuda.Stream(non_blocking=True, **_URGENT) for _ in range(2)]
         self._page_rows = [rows for rows in PAGE_ROWS if 4 * rows <= checkpoint.canvas_rows] or [PAGE_ROWS[0]]
 
@@ -68,17 +73,18 @@ class GpuBackend(GpuAnalysis, GpuEntropyCoder):
             done.synchronize()  # Meanwhile another thread may queue its work.
 
     def _canvas(self, first: Plan) -> tuple[Canvas, list[int]]:
-        """A canvas for the batch that starts with this plan, and the heights of its pages."""
-        if first.ends_batch and first.widest <= SMALL_PAGE and first.tiles.latents <= 4 * SMALL_PAGE**2:
-            trial = Canvas(SMALL_PAGE, first.halo)
-            trial.place(first)
-            if trial.rows <= SMALL_PAGE:
-                return Canvas(SMALL_PAGE, first.halo), [SMALL_PAGE]
-        return Canvas(CANVAS_COLUMNS, first.halo), self._page_rows
+        """A canvas that holds a batch's first plan, and the heights of its pages."""
+        if first.ends_batch and first.tiles.latents <= 4 * SMALL_PAGE**2 and first.widest <= SMALL_PAGE:
+            canvas = Canvas(SMALL_PAGE, first.halo)
+            canvas.place(first)
+            if canvas.rows <= SMALL_PAGE:
+                return canvas, [SMALL_PAGE]
+        canvas = Canvas(CANVAS_COLUMNS, first.halo)
+        canvas.place(first)
+        return canvas, self._page_rows
 
     def pages(self, plan: Plan, *, single: bool = False) -> list[Page]:
         canvas, heights = self._canvas(plan)
-        canvas.place(plan)
         return list(canvas.pages([-(-canvas.rows // SMALL_PAGE) * SMALL_PAGE] if single else heights))
 
     def gather(
@@ -86,15 +92,19 @@ class GpuBackend(GpuAnalysis, GpuEntropyCoder):
     ) -> tuple[cupy.ndarray, cupy.ndarray]:
         channels, size = self._checkpoint.latent_channels, (1, page.rows, page.columns)
         latents, inside = into or (cupy.zeros((*size, channels), np.float16), cupy.zeros((*size, 1), np.float16))
-        launch(
-            "gather", (page.rows, len(plan.pieces)), (channels // 8, 4096 // channels), *uploaded(plan)[:2],
-            symbols.values, symbols.means, self._channel_steps, page.top, page.columns, latents, inside,
-        )  # fmt: skip
+        pieces, count = _pieces_on(page, plan)
+        if count:
+            launch(
+                "gather", (page.rows, count), (channels // 8, 4096 // channels), uploaded(plan).tiles, pieces,
+                symbols.values, symbols.means, self._channel_steps, page.top, page.columns, latents, inside,
+            )  # fmt: skip
         return latents, inside
 
     def scatter(self, plan: Plan, page: Page, blocks: cupy.ndarray, output: cupy.ndarray) -> None:
-        size = ((page.keep_to - page.keep_from, len(plan.pieces)), (512,))
-        launch("scatter", *size, uploaded(plan)[1], blocks, page.top, page.columns, page.keep_from, output)
+        pieces, count = _pieces_on(page, plan)
+        if count:
+            grid = (page.keep_to - page.keep_from, count)
+            launch("scatter", grid, (512,), pieces, blocks, page.top, page.columns, page.keep_from, output)
 
     def views(self, plan: Plan, output: cupy.ndarray) -> list[cupy.ndarray]:
         return [cupy.ndarray(shape, dtype, output.data + start) for start, shape, dtype in plan.images]
@@ -144,7 +154,8 @@ class GpuBackend(GpuAnalysis, GpuEntropyCoder):
         for number, plan in enumerate(plans):
             if not number:
                 canvas, heights = self._canvas(plan)
-            canvas.place(plan)
+            else:
+                canvas.place(plan)
             while len(drawn) > 1:
                 drawn[0][1].synchronize()
                 drawn.popleft()[0].plan.uploaded = None

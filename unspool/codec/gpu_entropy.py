@@ -1,6 +1,7 @@
 """Entropy coding on the GPU: the integer scale network and rANS."""
 
 import itertools
+from typing import NamedTuple
 
 import cupy
 import numpy as np
@@ -10,6 +11,7 @@ from unspool.codec.bitstream import CELL_LATENTS
 from unspool.codec.entropy_model import EntropyModel, Layer, Tables
 from unspool.codec.kernels import launch
 from unspool.codec.layout import Plan, Tiles
+from unspool.devices import Array
 
 READ_PAST = 4096  # The rANS kernels check their cursor only once a run.
 
@@ -29,19 +31,26 @@ def _summaries(tables: Tables) -> np.ndarray:
     return np.stack([first, escape, zero, np.where(escape > first + 2, one | minus_one << 16, 0)], 1).astype(np.uint32)
 
 
-def uploaded(plan: Plan) -> list[cupy.ndarray]:
-    """The plan's tile table, piece table and coded bytes, in one transfer."""
+class Upload(NamedTuple):
+    tiles: np.uintp
+    pieces: np.uintp
+    coded: np.uintp
+    memory: object
+
+
+def uploaded(plan: Plan) -> Upload:
+    """Where the plan's tables and coded bytes are on the GPU, after one transfer."""
     if plan.uploaded is None:
         tables = [table.data.cast("B") for table in (plan.tiles.table, plan.pieces)]
-        ends = [0, *itertools.accumulate([*map(len, tables), plan.tiles.size])]
-        pinned, on_gpu = cupy.cuda.alloc_pinned_memory(ends[-1]), cupy.empty(ends[-1] + READ_PAST, np.uint8)
-        room, position = np.frombuffer(pinned, np.uint8, ends[-1]).data, 0
+        *starts, size = itertools.accumulate([*map(len, tables), plan.tiles.size], initial=0)
+        pinned, on_gpu = cupy.cuda.alloc_pinned_memory(size), cupy.cuda.alloc(size + READ_PAST)
+        room, position = np.frombuffer(pinned, np.uint8, size).data, 0
         for part in (*tables, *plan.coded):
             room[position : position + len(part)] = part
             position += len(part)
-        on_gpu.data.copy_from_host_async(pinned.ptr, ends[-1])
-        plan.uploaded = pinned, [on_gpu[start:end] for start, end in itertools.pairwise(ends)]
-    return plan.uploaded[1]
+        on_gpu.copy_from_host_async(pinned.ptr, size)
+        plan.uploaded = Upload._make([*(np.uintp(on_gpu.ptr + start) for start in starts), (pinned, on_gpu)])
+    return plan.uploaded
 
 
 class GpuEntropyCoder:
@@ -54,7 +63,7 @@ class GpuEntropyCoder:
             cupy.asarray, (entropy.hyper_affine, entropy.hyper_tables, entropy.latent_tables)
         )
 
-    def _prepare_cells(self, tiles: Tiles, table: cupy.ndarray) -> tuple[cupy.ndarray, cupy.ndarray]:
+    def _prepare_cells(self, tiles: Tiles, table: Array) -> tuple[cupy.ndarray, cupy.ndarray]:
         """Each cell's tile, and each hyper-latent's probability table."""
         channels, cell_tiles = self._entropy.hyper_channels, cupy.empty(tiles.cells, np.int32)
         ids = cupy.empty((tiles.cells, channels), np.int16)
@@ -63,7 +72,7 @@ class GpuEntropyCoder:
         return cell_tiles, ids
 
     def _predict(
-        self, tiles: Tiles, table: cupy.ndarray, cell_tiles: cupy.ndarray, features: cupy.ndarray
+        self, tiles: Tiles, table: Array, cell_tiles: cupy.ndarray, features: cupy.ndarray
     ) -> tuple[cupy.ndarray, cupy.ndarray]:
         ids = cupy.empty((tiles.latents, self._entropy.latent_channels), np.int16)
         means = cupy.empty(ids.shape, np.float16)
@@ -104,13 +113,22 @@ class GpuEntropyCoder:
         return [head[:length].tobytes() for head, length in zip(heads, lengths, strict=True)]
 
     def decode_tiles(self, plan: Plan) -> Symbols:
-        table, _, coded = uploaded(plan)
+        table, _, coded, _ = uploaded(plan)
         cell_tiles, hyper_ids = self._prepare_cells(plan.tiles, table)
         count = len(plan.tiles)
         hyper, resume = cupy.empty(hyper_ids.shape, np.int8), cupy.empty((count, 33), np.uint32)
-        shared = ((count,), (32,), table, coded, *self._tables)
-        launch("decode_hyper", *shared, self._entropy.hyper_channels, hyper_ids, hyper, resume)
+        shared = (table, coded, *self._tables)
+        launch("decode_hyper", (count,), (32,), *shared, self._entropy.hyper_channels, hyper_ids, hyper, resume)
         values, means = self._predict(plan.tiles, table, cell_tiles, hyper)
         faults = cupy.cuda.alloc_pinned_memory(count)  # The kernel writes to the host directly, which saves a wait.
-        launch("decode_latents", *shared, self._entropy.latent_channels, values, resume, np.uintp(faults.ptr))
+        launch(
+            "decode_latents",
+            (count,),
+            (32,),
+            *shared,
+            self._entropy.latent_channels,
+            values,
+            resume,
+            np.uintp(faults.ptr),
+        )
         return Symbols(values, means, np.frombuffer(faults, np.uint8, count))

@@ -101,7 +101,7 @@ class Planner:
     def _plan_decoding(self, items: list[_Item], regions: np.ndarray | None, rows: np.ndarray) -> list[layout.Plan]:
         files, names = [items[row].image.content for row in rows], [items[row].name for row in rows]
         areas = None if regions is None else regions[rows].tolist()
-        return list(plan_batch(self._screen.checkpoint, files, areas, names, self._device))
+        return list(plan_batch(self._screen.checkpoint, files, areas, names, self._device, ahead=True))
 
     def _prepare(self, sample: Sample, decode_jpeg: bool) -> _Item:
         image = self._screen(sample.value(self._image_field), sample.name, decode_jpeg=decode_jpeg)
