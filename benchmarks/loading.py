@@ -30,6 +30,7 @@ from torchvision import datasets, transforms
 
 from benchmarks import measure
 from benchmarks.loading_photos import add_photo_options, as_jpeg, imagenet_sized
+from unspool.codec import load_checkpoint
 from unspool.dali import ShardSource
 from unspool.devices import resolve_device
 from unspool.images import read_photo
@@ -93,7 +94,7 @@ def torchvision_loader(folder: Path, batch_size: int) -> Iterator[Epoch]:
 
     def epoch() -> Iterator[torch.Tensor]:
         # The first pass, which is not timed, only has to start the workers.
-        order[:] = torch.randperm(len(dataset))[: None if order else batch_size].tolist()
+        order[:] = torch.randperm(len(dataset))[: None if order else 1].tolist()
         return (images.to(device, non_blocking=True) for images, _ in loader)
 
     yield epoch
@@ -101,20 +102,23 @@ def torchvision_loader(folder: Path, batch_size: int) -> Iterator[Epoch]:
 
 @contextlib.contextmanager
 def stock_dali(folder: Path, batch_size: int) -> Iterator[Epoch]:
-    """DALI's usual ImageNet pipeline, with the same share for the hardware decoder as Unspool gives it."""
+    """DALI's usual ImageNet pipeline, on the shards that Unspool reads: its reader of loose files would hold it up."""
     gpu = torch.cuda.is_available()
     hints = {"preallocate_height_hint": 500, "preallocate_width_hint": 500}
     decoder = {"device": "mixed", "hw_decoder_load": HARDWARE_DECODER_LOAD, "affine": False, **hints} if gpu else {}
 
-    @pipeline_def(batch_size=batch_size, num_threads=min(12, CORES), device_id=0 if gpu else None)
+    @pipeline_def(batch_size=batch_size, num_threads=min(16, CORES), device_id=0 if gpu else None)
     def define() -> Any:
-        files, labels = fn.readers.file(file_root=str(folder), random_shuffle=True, name="reader")
+        paths = sorted(map(str, folder.iterdir()))
+        files, labels = fn.readers.webdataset(paths=paths, ext=["jpg", "cls"], random_shuffle=True, name="reader")
         images = fn.resize(fn.decoders.image_random_crop(files, **decoder), size=(224, 224))
         scaling = {"mean": [255 * value for value in MEAN], "std": [255 * value for value in STD]}
         return fn.crop_mirror_normalize(images, mirror=fn.random.coin_flip(), dtype=types.FLOAT, **scaling), labels
 
     pipeline = define()
     steps = -(-pipeline.epoch_size("reader") // batch_size)
+    for _ in range(steps):  # it maps the shards, so its first epoch pays for a page fault on every file
+        pipeline.run()
     yield lambda: (torch.from_dlpack(pipeline.run()[0].as_tensor()) for _ in range(steps))
 
 
@@ -173,7 +177,6 @@ def shard_workers(readers: dict[int, Pipeline]) -> dict[str, Any]:
 
 
 def prepare(args: argparse.Namespace) -> Path:
-    """Everything but the `.nic` files, which depend on the weights."""
     key = digest([[str(folder.resolve()) for folder in args.photos], args.crops, args.samples])
     inputs = Path(tempfile.gettempdir(), f"unspool-bench-loading-{key[:8]}")
     if not inputs.exists():
@@ -189,21 +192,34 @@ def prepare(args: argparse.Namespace) -> Path:
     return inputs
 
 
-def run_loader(case: str, args: argparse.Namespace, inputs: Path, scratch: Path) -> dict[str, Any]:
-    copies = -(-args.samples // args.crops)
-    files = [(inputs / "classes" / str(number) / "0.jpg").read_bytes() for number in range(args.crops)]
-    if case == "unspool nic":
+def nic_shards(args: argparse.Namespace, inputs: Path) -> Path:
+    checkpoint = load_checkpoint()
+    folder = inputs / f"nic-{checkpoint.identity}-{checkpoint.step(args.quality)}"
+    if not folder.exists():
         with ThreadPoolExecutor(CORES) as pool:
-            pictures = list(pool.map(read_photo, files))
+            pictures = list(pool.map(read_photo, (inputs / "classes" / str(n) / "0.jpg" for n in range(args.crops))))
         files = shared_codec(None, resolve_device("auto")).encode_batch(pictures, args.quality)
-        loader = unspool_loader(write_shards(scratch / "nic", files, "nic", copies), args.batch_size)
-    elif case == "unspool jpeg":
-        loader = unspool_loader(inputs / "shards", args.batch_size)
+        with tempfile.TemporaryDirectory() as unfinished:
+            write_shards(Path(unfinished, "nic"), files, "nic", -(-args.samples // args.crops)).rename(folder)
+    return folder
+
+
+def sizes(shards: Path) -> dict[str, int]:
+    """Bytes of the image files alone."""
+    copies = list(shards.iterdir())
+    with tarfile.open(copies[0]) as archive:
+        lengths = [member.size for member in archive if not member.name.endswith(".cls")]
+    return {"samples": len(copies) * len(lengths), "dataset_bytes": len(copies) * sum(lengths)}
+
+
+def run_loader(case: str, args: argparse.Namespace, inputs: Path) -> dict[str, Any]:
+    shards = nic_shards(args, inputs) if case == "unspool nic" else inputs / "shards"
+    if case == "torchvision jpeg":
+        loader = torchvision_loader(inputs / "classes", args.batch_size)
     else:
-        loader = (stock_dali if case == "dali jpeg" else torchvision_loader)(inputs / "classes", args.batch_size)
+        loader = (stock_dali if case == "dali jpeg" else unspool_loader)(shards, args.batch_size)
     with loader as epoch:
-        sizes = {"samples": copies * len(files), "dataset_bytes": copies * sum(map(len, files))}
-        return throughput(epoch, args.seconds) | sizes
+        return throughput(epoch, args.seconds) | sizes(shards)
 
 
 def nic_ratios(cases: dict[str, Any]) -> dict[str, float]:
@@ -221,29 +237,29 @@ def main() -> None:
     parser.add_argument("--batch-size", type=int, default=256)
     parser.add_argument("--seconds", type=float, default=1.5, help="time whole epochs for at least this long")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
-    parser.add_argument("--prepare", action="store_true", help="only make the inputs, which needs no GPU")
+    parser.add_argument("--prepare", action="store_true", help="only make the inputs")
     args = parser.parse_args()
 
     inputs = prepare(args)
     if args.prepare:
+        nic_shards(args, inputs)
         return
     settings = {"distinct_images": args.crops, "batch_size": args.batch_size, "quality": args.quality}
     # DALI will not fork once CUDA has started, so these workers are started first and wait for their turn.
     readers = {count: shard_reader(inputs / "gzipped", count) for count in (1, 4) if "shard workers" in args.cases}
     cases: dict[str, Any] = {}
-    with tempfile.TemporaryDirectory() as scratch:
-        for case in (case for case in CASES if case in args.cases):
-            start = time.perf_counter()
-            try:
-                if case == "shard workers":
-                    cases[case] = shard_workers(readers)
-                else:
-                    cases[case] = run_loader(case, args, inputs, Path(scratch))
-            except Exception as error:
-                traceback.print_exc()
-                cases[case] = {"error": str(error)}
-            print(f"{case}: {cases[case]} ({time.perf_counter() - start:.0f} s)", flush=True)
-            measure.save("loading", {**settings, "cases": cases, "nic_speed_relative_to": nic_ratios(cases)})
+    for case in (case for case in CASES if case in args.cases):
+        start = time.perf_counter()
+        try:
+            if case == "shard workers":
+                cases[case] = shard_workers(readers)
+            else:
+                cases[case] = run_loader(case, args, inputs)
+        except Exception as error:
+            traceback.print_exc()
+            cases[case] = {"error": str(error)}
+        print(f"{case}: {cases[case]} ({time.perf_counter() - start:.0f} s)", flush=True)
+        measure.save("loading", {**settings, "cases": cases, "nic_speed_relative_to": nic_ratios(cases)})
     print(f"unspool nic, as a multiple of each: {nic_ratios(cases)}")
     sys.exit(any("error" in found for found in cases.values()))
 
