@@ -17,9 +17,8 @@ import atheris
 import numpy as np
 import onnx
 
-with atheris.instrument_imports(
-    include=[f"unspool.codec.{name}" for name in ("bitstream", "checkpoint", "entropy_model")]
-):
+# Numba cannot compile instrumented code.
+with atheris.instrument_imports(include=["unspool"], exclude=["unspool.codec.layout", "unspool.codec.canvas"]):
     from tests.codec.files import resealed, rewritten
     from unspool import Codec, InputError
     from unspool.codec import checkpoint
