@@ -10,7 +10,12 @@ from matplotlib.figure import Figure
 from benchmarks.measure import RESULTS
 
 BLUE, GRAY = "#1f6fb2", "#888888"
-CURVES = {"unspool": ("Unspool", BLUE), "avif": ("AVIF", "#d98c21"), "webp": ("WebP", "#5a9e5a"), "jpeg": ("JPEG", GRAY)}
+CURVES = {
+    "unspool": ("Unspool", BLUE),
+    "avif": ("AVIF", "#d98c21"),
+    "webp": ("WebP", "#5a9e5a"),
+    "jpeg": ("JPEG", GRAY),
+}
 
 
 def draw_compression(axes: Any) -> None:
@@ -24,7 +29,9 @@ def draw_compression(axes: Any) -> None:
 def draw_speed(axes: Any) -> None:
     record = json.loads((RESULTS / "codec-gpu.json").read_text())
     sized = record["results"]["kodak_sized"]
-    bars = [("nvJPEG, best setting", max((row["mp_per_s"] for row in sized["nvjpeg"]), key=lambda rate: rate["median"]))]
+    bars = [
+        ("nvJPEG, best setting", max((row["mp_per_s"] for row in sized["nvjpeg"]), key=lambda rate: rate["median"]))
+    ]
     bars += [(f"Unspool, batch {row['batch']}", row["mp_per_s"]) for row in reversed(sized["unspool"])]
     bars += [("CompressAI", record["results"]["compressai_mp_per_s"])]
     medians, low, high = np.array([[rate[key] for key in ("median", "q1", "q3")] for _, rate in bars]).T
