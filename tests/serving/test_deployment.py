@@ -56,7 +56,11 @@ def test_compose_publishes_on_loopback():
 
 
 def test_docker_compose_accepts_the_file():
-    commands = [[name, *verb] for name, *verb in (["docker-compose"], ["docker", "compose"]) if shutil.which(name)]
+    commands = [
+        command
+        for command in (["docker-compose"], ["docker", "compose"])
+        if shutil.which(command[0]) and not subprocess.run([*command, "version"], capture_output=True).returncode
+    ]
     if not commands:
         pytest.skip("needs docker-compose on PATH")
     environment = {name: value for name, value in os.environ.items() if name != "UNSPOOL_BIND"}
