@@ -60,7 +60,7 @@ def test_training_from_scratch_lowers_the_loss(export, photographs, tmp_path):
         blocks = fold(torch.from_numpy(photograph(128, 192)).permute(2, 0, 1)[None] / 255 - 0.5, 8)
         return objective.rate_distortion(networks, blocks, torch.zeros(1, 1, 1, 1))[0].item()
 
-    common = (*SMALL, "--no-export", "--learning-rate", 1e-4)
+    common = (*SMALL, "--no-export", "--learning-rate", 1e-5)  # Faster rates can climb on batches this small.
     export("train", photographs, tmp_path / "a", "--start", "scratch", "--steps", 1, *common)
     export("train", photographs, tmp_path / "b", "--start", tmp_path / "a/training.pt", "--steps", 12, *common)
     assert loss(runs.load_state(tmp_path / "b")[0]) < loss(runs.load_state(tmp_path / "a")[0])
