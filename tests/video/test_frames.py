@@ -154,15 +154,23 @@ def test_frames_that_change_size_are_scaled_to_the_first(device, tmp_path):
 
 
 @pytest.mark.parametrize("later_size", [(144, 192), (240, 320)])
-def test_vp9_that_changes_size_as_in_a_video_call(later_size, device, tmp_path):
-    later = encode("libvpx-vp9", "webm", size=later_size, times=tuple(range(12, 24)))
+@pytest.mark.parametrize("codec", ["libvpx", "libvpx-vp9", "libsvtav1"])
+def test_a_size_that_changes_as_in_a_video_call(codec, later_size, device, tmp_path):
+    later = encode(codec, "webm", size=later_size, times=tuple(range(12, 24)))
     with av.open(io.BytesIO(later)) as source:
         rest = [packet for packet in source.demux() if packet.size]
-        clip = remux(encode("libvpx-vp9", "webm", count=12), tmp_path / "call.webm", edit=lambda first: first + rest)
+        clip = remux(encode(codec, "webm", count=12), tmp_path / "call.webm", edit=lambda first: first + rest)
     for row, expected in (([5], [5]), ([15], [3]), ([11, 13], [11, 1]), ([5], [5])):
         [frames] = read_frames([clip], [row], device=device)
         assert frames.shape[1:] == (HEIGHT, WIDTH, 3)
         assert numbers(frames) == expected
+
+
+def test_av1_that_shrinks_between_keyframes(device):
+    clip = encode("libsvtav1", "webm", count=8, **{"svtav1-params": "resize-mode=1:resize-denom=16"})
+    [frames] = read_frames([clip], [[0, 3, 7]], device=device)
+    assert frames.shape[1:] == (HEIGHT, WIDTH, 3)
+    assert numbers(frames) == [0, 3, 7]
 
 
 def test_any_indices_from_a_mixed_batch(device, tmp_path):

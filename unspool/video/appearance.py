@@ -1,7 +1,7 @@
 """How a clip's frames are to be shown, as its first frame describes it."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
 import av
@@ -10,6 +10,7 @@ import numpy as np
 from unspool.devices import Array
 from unspool.errors import InputError
 from unspool.limits import check_limit
+from unspool.video.picture_formats import declared_formats
 from unspool.video.reader import Packet, Reader
 
 REMEMBERED_FORMATS = 1024
@@ -35,6 +36,7 @@ class Appearance:
     interlaced: bool
     reordered: bool  # whether frames may be stored out of display order
     orientation: Orientation | None  # None for an angle that is not a multiple of 90 degrees
+    declared: frozenset[Hashable]  # by the first keyframe of VP8, VP9 or AV1
 
 
 # Clips from one encoder have the same headers, and starting a decoder is half the host's work for a short one.
@@ -49,14 +51,14 @@ def read_appearance(reader: Reader) -> Appearance:
             check_limit("pixels", known.height * known.width, f"A frame of {reader.name}")
             return known
         for frame in _decode_alone(reader, key):
-            appearance = _describe(frame, reader)
+            appearance = _describe(frame, reader, key)
             if headers:
                 if len(_by_headers) >= REMEMBERED_FORMATS:
                     _by_headers.clear()
                 _by_headers[headers] = appearance
             return appearance
         for frame in reader.decode(reader.packets(key.number)):
-            return _describe(frame, reader)
+            return _describe(frame, reader, key)
     raise InputError(f"{reader.name} has no video frames that can be decoded. Pass a whole, playable clip.")
 
 
@@ -75,7 +77,7 @@ def _headers_digest(reader: Reader, key: Packet) -> bytes | None:
     )
 
 
-def _describe(frame: av.VideoFrame, reader: Reader) -> Appearance:
+def _describe(frame: av.VideoFrame, reader: Reader, key: Packet) -> Appearance:
     display_matrix = frame.side_data.get("DISPLAYMATRIX")
     return Appearance(
         height=frame.height,
@@ -86,6 +88,7 @@ def _describe(frame: av.VideoFrame, reader: Reader) -> Appearance:
         interlaced=frame.interlaced_frame,
         reordered=reader.decoder.has_b_frames,
         orientation=Orientation() if display_matrix is None else _orientation(bytes(display_matrix)),
+        declared=frozenset(declared_formats(reader.codec, bytes(key.data))),
     )
 
 

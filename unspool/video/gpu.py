@@ -16,6 +16,7 @@ from unspool.video.bitstream import is_hidden, with_start_codes
 from unspool.video.canvas import Canvas
 from unspool.video.clip import Clip, Run
 from unspool.video.nvdec import Format, Picture, Unsuitable
+from unspool.video.picture_formats import keeps_format
 from unspool.video.surfaces import LAYOUTS, LUMA_WEIGHTS, Layout
 from unspool.video.truncation import records_packet_lengths
 
@@ -156,6 +157,8 @@ def _pictures(form: Format, clip: Clip, run: Run) -> Iterator[Picture]:
     for packet in clip.reader.packets(run.first, run.last):
         data, time = bytes(packet.data), packet.pts or 0
         if syntax is None:
+            if not keeps_format(form.codec, data, clip.appearance.declared):
+                raise Unsuitable("its format changes along the way")
             yield data, None if is_hidden(form.codec, memoryview(data)) else (packet.number, packet.number)
             continue
         units = syntax.split(data)
