@@ -54,6 +54,17 @@ def test_a_signal_leaves_nothing_behind(number, tmp_path):
         assert not list(tmp_path.iterdir())
 
 
+def test_killing_the_launcher_leaves_no_process_or_segment(tmp_path):
+    with running_server(*SMALL, environment={"TMPDIR": str(tmp_path)}) as server:
+        started, segments = processes(server), f"triton_python_backend_shm_region_{server.process.pid}_*"
+        started[-1].suspend()  # A stub that hangs, as one in mid-request can.
+        server.process.kill()
+        server.process.wait()
+        _, alive = psutil.wait_procs(started, 10)
+        assert all(process.status() == psutil.STATUS_ZOMBIE for process in alive)
+        assert not list(Path("/dev/shm").glob(segments))
+
+
 @pytest.mark.parametrize("victim", ["unspool", "tritonserver"])
 def test_no_request_is_lost_when_the_server_is_killed_and_restarted(victim, tmp_path):
     ports, answered, restarted = free_ports(), threading.Semaphore(0), threading.Event()

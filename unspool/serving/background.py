@@ -15,7 +15,9 @@ from unspool.errors import SetupError
 from unspool.serving.launch import READY_MESSAGE
 
 # In the child, not as a `preexec_fn`: that would fork this process, which gRPC's threads do not survive.
-BOUND_TO_PARENT = "from unspool import cli; from unspool.serving import launch; launch.stop_with_parent(); cli.main()"
+BOUND_TO_PARENT = (
+    "from unspool import cli; from unspool.serving import processes; processes.stop_with_parent(); cli.main()"
+)
 
 
 @dataclass(frozen=True)

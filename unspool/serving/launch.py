@@ -1,7 +1,6 @@
 """Starting Triton, watching it, and leaving nothing behind."""
 
 import contextlib
-import ctypes
 import os
 import secrets
 import signal
@@ -9,7 +8,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,10 +16,10 @@ from unspool.errors import SetupError
 from unspool.serving import wheel
 from unspool.serving.access import Access
 from unspool.serving.backlog import METRICS_VARIABLE, local_get
+from unspool.serving.processes import child, is_alive, living_children
 
 READY_MESSAGE = "Unspool is ready"
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-PR_SET_PDEATHSIG = 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,25 +77,21 @@ def run_triton(options: ServeOptions, command: list[str], environment: dict[str,
     segment_prefix = f"triton_python_backend_shm_region_{os.getpid()}_{secrets.token_hex(4)}_"
     command = [*command, f"--backend-config=python,shm-region-prefix-name={segment_prefix}"]
     access = options.access
-    try:
-        with child(command, environment, patience=options.drain_seconds + 1) as triton:
-            while triton.poll() is None and local_get(access.address("http"), "/v2/health/ready") is None:
-                time.sleep(0.1)
-            if triton.poll() is not None:
-                raise SetupError("Triton could not start, for the reason above. --verbose shows its whole log.")
-            models = living_children(triton.pid)
-            ports = ", ".join(f"{protocol} {port}" for protocol, port in access.ports.items())
-            print(f"{READY_MESSAGE} on the {options.device.upper()}, at {access.host}: {ports}", flush=True)
-            while triton.poll() is None and all(map(is_alive, models)):
-                time.sleep(0.2)
-            with contextlib.suppress(subprocess.TimeoutExpired):  # Time for Triton to tell that model's callers.
-                if status := triton.wait(2):
-                    raise SetupError(f"Triton stopped with status {status}. See its log; -9 often means no memory.")
-                raise Stopped
-            print("A model's process died, perhaps for want of memory. Restarting Triton.", file=sys.stderr, flush=True)
-    finally:
-        for segment in Path("/dev/shm").glob(f"{segment_prefix}*"):
-            segment.unlink(missing_ok=True)
+    with child(command, environment, patience=options.drain_seconds + 1, segments=segment_prefix) as triton:
+        while triton.poll() is None and local_get(access.address("http"), "/v2/health/ready") is None:
+            time.sleep(0.1)
+        if triton.poll() is not None:
+            raise SetupError("Triton could not start, for the reason above. --verbose shows its whole log.")
+        models = living_children(triton.pid)
+        ports = ", ".join(f"{protocol} {port}" for protocol, port in access.ports.items())
+        print(f"{READY_MESSAGE} on the {options.device.upper()}, at {access.host}: {ports}", flush=True)
+        while triton.poll() is None and all(map(is_alive, models)):
+            time.sleep(0.2)
+        with contextlib.suppress(subprocess.TimeoutExpired):  # Time for Triton to tell that model's callers.
+            if status := triton.wait(2):
+                raise SetupError(f"Triton stopped with status {status}. See its log; -9 often means no memory.")
+            raise Stopped
+        print("A model's process died, perhaps for want of memory. Restarting Triton.", file=sys.stderr, flush=True)
 
 
 def triton_flags(options: ServeOptions) -> list[str]:
@@ -130,45 +124,3 @@ def stop(number: int, frame: object) -> None:
     for each in STOP_SIGNALS:
         signal.signal(each, signal.SIG_IGN)  # A second Ctrl-C must not interrupt the clean-up.
     raise Stopped
-
-
-def stop_with_parent() -> None:
-    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGTERM)
-
-
-@contextlib.contextmanager
-def child(
-    command: list[str], environment: dict[str, str], *, patience: float, stdout: int | None = None
-) -> Iterator[subprocess.Popen[bytes]]:
-    """Run a process that ends with the block, as do its own children. It gets `patience` seconds to stop by itself."""
-    process = subprocess.Popen(
-        command, env=os.environ | environment, stdout=stdout, start_new_session=True, preexec_fn=stop_with_parent
-    )
-    try:
-        yield process
-    finally:
-        process.terminate()
-        # Triton waits for idle gRPC channels too, and its Python stubs ignore SIGTERM.
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(patience)
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
-
-
-def process_state(pid: int | str) -> tuple[str, int]:
-    """A process's state letter and its parent."""
-    try:
-        state, parent, *_ = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-    except (OSError, ValueError):
-        return "X", 0
-    return state.decode(), int(parent)
-
-
-def is_alive(pid: int) -> bool:
-    return process_state(pid)[0] not in "ZX"
-
-
-def living_children(parent: int) -> list[int]:
-    pids = [int(folder.name) for folder in Path("/proc").glob("[0-9]*")]
-    return [pid for pid in pids if process_state(pid)[1] == parent and is_alive(pid)]
