@@ -45,39 +45,43 @@ _by_headers: dict[bytes, Appearance] = {}
 
 def read_appearance(reader: Reader) -> Appearance:
     key = next((packet for packet in reader.packets(keep=True) if packet.data.is_keyframe), None)
-    if key is not None:
-        headers = _headers_digest(reader, key)
-        if headers and (known := _by_headers.get(headers)):
-            check_limit("pixels", known.height * known.width, f"A frame of {reader.name}")
-            return known
-        for frame in _decode_alone(reader, key):
-            appearance = _describe(frame, reader, key)
-            if headers:
-                if len(_by_headers) >= REMEMBERED_FORMATS:
-                    _by_headers.clear()
-                _by_headers[headers] = appearance
-            return appearance
-        for frame in reader.decode(reader.packets(key.number)):
-            return _describe(frame, reader, key)
-    raise InputError(f"{reader.name} has no video frames that can be decoded. Pass a whole, playable clip.")
+    if key is None:
+        raise _no_frames(reader)
+    data = bytes(key.data)
+    headers = _headers_digest(reader, data)
+    if headers and (known := _by_headers.get(headers)):
+        check_limit("pixels", known.height * known.width, f"A frame of {reader.name}")
+        return known
+    for frame in _decode_alone(reader, data):
+        appearance = _describe(frame, reader, data)
+        if headers:
+            if len(_by_headers) >= REMEMBERED_FORMATS:
+                _by_headers.clear()
+            _by_headers[headers] = appearance
+        return appearance
+    for frame in reader.decode(reader.packets(key.number)):
+        return _describe(frame, reader, data)
+    raise _no_frames(reader)
 
 
-def _headers_digest(reader: Reader, key: Packet) -> bytes | None:
+def _no_frames(reader: Reader) -> InputError:
+    return InputError(f"{reader.name} has no video frames that can be decoded. Pass a whole, playable clip.")
+
+
+def _headers_digest(reader: Reader, keyframe: bytes) -> bytes | None:
     """Of everything in the container and in an H.264 keyframe that the appearance depends on."""
     decoder = reader.decoder
     side_data = getattr(decoder, "coded_side_data", None)  # It holds the rotation, which PyAV 18 does not show.
     if reader.codec != "h264" or reader.syntax is None or side_data is None:
         return None
-    in_frame = reader.syntax.format_headers(bytes(key.data))
+    in_frame = reader.syntax.format_headers(keyframe)
+    if in_frame is None:
+        return None
     in_container = decoder.height, decoder.width, decoder.colorspace, decoder.color_range, decoder.reorder_depth
-    return (
-        hashlib.sha256(repr((in_frame, in_container, side_data, reader.extradata)).encode()).digest()
-        if in_frame
-        else None
-    )
+    return hashlib.sha256(repr((in_frame, in_container, side_data, reader.extradata)).encode()).digest()
 
 
-def _describe(frame: av.VideoFrame, reader: Reader, key: Packet) -> Appearance:
+def _describe(frame: av.VideoFrame, reader: Reader, keyframe: bytes) -> Appearance:
     display_matrix = frame.side_data.get("DISPLAYMATRIX")
     return Appearance(
         height=frame.height,
@@ -88,12 +92,11 @@ def _describe(frame: av.VideoFrame, reader: Reader, key: Packet) -> Appearance:
         interlaced=frame.interlaced_frame,
         reordered=reader.decoder.has_b_frames,
         orientation=Orientation() if display_matrix is None else _orientation(bytes(display_matrix)),
-        declared=frozenset(declared_formats(reader.codec, bytes(key.data))),
+        declared=frozenset(declared_formats(reader.codec, keyframe)),
     )
 
 
-def _decode_alone(reader: Reader, key: Packet) -> Iterator[av.VideoFrame]:
-    data = bytes(key.data)
+def _decode_alone(reader: Reader, data: bytes) -> Iterator[av.VideoFrame]:
     if reader.syntax and reader.codec == "h264":
         data = reader.syntax.headers_only(data)
         # Concealing the missing pixels would take ten times as long. This decoder is not used again.

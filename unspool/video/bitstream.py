@@ -64,7 +64,7 @@ class NalSyntax:
         if not self._is_h264:
             return any(16 <= self._kind(unit) <= 21 for unit in units)
         all_intra = b"\x88"  # first_mb_in_slice 0, slice_type 7
-        return any(self._kind(unit) == 5 or (self._kind(unit) == 1 and unit[1:2] == all_intra) for unit in units)
+        return self.is_idr(units) or any(self._kind(unit) == 1 and unit[1:2] == all_intra for unit in units)
 
     def is_idr(self, units: list[bytes]) -> bool:
         """For H.264: whether nothing after this frame refers to anything before it."""
