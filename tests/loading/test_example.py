@@ -1,14 +1,12 @@
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import skimage.data
 
 from tests.loading import datasets
 from tests.loading.test_pack import pack
-
-ROOT = Path(__file__).parents[2]
+from tests.manual import ROOT, blocks
 
 
 def write_photos(folder):
@@ -28,8 +26,9 @@ def test_the_training_examples_loss_falls(device, tmp_path):
 
 def test_the_manuals_examples_run(tmp_path):
     pack(write_photos(tmp_path / "photos"), tmp_path / "packed")
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "loading.md").read_text(), re.DOTALL)
-    script = "\n".join([*blocks, "print(len(next(iter(graph))[0]), len(dataset), len(images), images[0].shape())"])
+    script = "\n".join(
+        [*blocks("docs/loading.md"), "print(len(next(iter(graph))[0]), len(dataset), len(images), images[0].shape())"]
+    )
     # One script holds them all, and DALI cannot fork after a Loader has started CUDA.
     environment = datasets.child_environment(CUDA_VISIBLE_DEVICES="")
     output = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True, env=environment)

@@ -39,30 +39,36 @@ def reads_right(client, seed):
     return np.allclose(client.read_tiffs([tiff(original)])[0].transpose(1, 2, 0), original / 65535, atol=1e-6)
 
 
+def segments(server):
+    return list(Path("/dev/shm").glob(f"triton_python_backend_shm_region_{server.process.pid}_*"))
+
+
+def assert_nothing_left(server, started, seconds):
+    _, alive = psutil.wait_procs(started, seconds)
+    assert all(process.status() == psutil.STATUS_ZOMBIE for process in alive)
+    assert not segments(server)
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_leaves_nothing_behind(number, tmp_path):
     with running_server(*SMALL[:2], environment={"TMPDIR": str(tmp_path)}) as server, Client(server.grpc) as client:
         assert reads_right(client, 0)
-        started, segments = processes(server), f"triton_python_backend_shm_region_{server.process.pid}_*"
+        started = processes(server)
         assert len(started) == 4
-        assert list(Path("/dev/shm").glob(segments))
+        assert segments(server)
         server.process.send_signal(number)
         assert server.process.wait(20) == 0, "Triton alone would wait 30 s for the open channel"
-        _, alive = psutil.wait_procs(started, 3)
-        assert all(process.status() == psutil.STATUS_ZOMBIE for process in alive)
-        assert not list(Path("/dev/shm").glob(segments))
+        assert_nothing_left(server, started, 3)
         assert not list(tmp_path.iterdir())
 
 
 def test_killing_the_launcher_leaves_no_process_or_segment(tmp_path):
     with running_server(*SMALL, environment={"TMPDIR": str(tmp_path)}) as server:
-        started, segments = processes(server), f"triton_python_backend_shm_region_{server.process.pid}_*"
+        started = processes(server)
         started[-1].suspend()  # A stub that hangs, as one in mid-request can.
         server.process.kill()
         server.process.wait()
-        _, alive = psutil.wait_procs(started, 10)
-        assert all(process.status() == psutil.STATUS_ZOMBIE for process in alive)
-        assert not list(Path("/dev/shm").glob(segments))
+        assert_nothing_left(server, started, 10)
 
 
 @pytest.mark.parametrize("victim", ["unspool", "tritonserver"])

@@ -1,23 +1,15 @@
 """The examples in the manual's pages on the server, run as they are written."""
 
-import re
 import shlex
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from tests.manual import blocks
 from tests.serving.files import picture, tiff
 from tests.video.clips import encode, numbers
 from unspool_client import cli
-
-DOCS = Path(__file__).parents[2] / "docs"
-
-
-def blocks(page, language):
-    found = re.findall(rf"```{language}\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
-    assert found
-    return found
 
 
 @pytest.fixture(autouse=True)
@@ -29,13 +21,13 @@ def files(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("page", "shape"), [("models.md", "(1, 3, 70, 100)"), ("client.md", "(70, 100, 3)")])
 def test_python_examples(server, capsys, page, shape):
-    for code in blocks(page, "python"):
+    for code in blocks(f"docs/{page}"):
         exec(code.replace("localhost:8001", server.grpc), {})
     assert capsys.readouterr().out.startswith(shape)
 
 
 def test_commands(server, monkeypatch):
     monkeypatch.setenv("UNSPOOL_URL", server.grpc)
-    for line in "".join(blocks("client.md", "sh")).splitlines():
+    for line in "".join(blocks("docs/client.md", "sh")).splitlines():
         assert cli.main(shlex.split(line, comments=True)[1:]) == 0
     assert numbers(np.load("clip.npy")) == [0, 7, 39]
