@@ -42,10 +42,8 @@ def matching_jpeg_quality(images: Sequence[np.ndarray], psnr: float) -> int:
     return low
 
 
-def nvjpeg_rates(
-    files: Sequence[bytes], total_megapixels: float, settings: int = len(DALI_SETTINGS)
-) -> list[dict[str, Any]]:
-    """Steady-state rates of a prefetching pipeline, at each setting."""
+def nvjpeg_rates(files: Sequence[bytes], total_megapixels: float, settings: int) -> list[dict[str, Any]]:
+    """Steady-state rates of a prefetching pipeline, at each of the first `settings` settings."""
     return [
         {"batch": batch, "threads": threads, "hw_decoder_load": load}
         | {"mp_per_s": spread([total_megapixels / time for time in _nvjpeg_seconds(files, batch, threads, load)])}
