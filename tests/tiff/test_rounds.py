@@ -10,6 +10,7 @@ from numpy.testing import assert_array_equal
 import unspool
 from tests.tiff.files import noise, read, tiff
 from unspool.devices import to_host
+from unspool.tiff.uncached import copy_uncached
 
 
 @pytest.mark.gpu
@@ -22,7 +23,7 @@ def test_sound_files_never_fall_back_to_the_host(compression, layout, monkeypatc
     image[300:400] = 0
     image[400:500] = np.tile(image[400, :7], (100, 1))
     monkeypatch.setattr("unspool.tiff.bands.BAND_BYTES", 2**17)
-    monkeypatch.delattr("unspool.tiff.gpu.fill")
+    monkeypatch.delattr("unspool.tiff.staging.fill_jobs")
     data = tiff(image, compression=compression, predictor=True, **layout)
     assert_array_equal(read(data, "gpu", "stored"), image)
 
@@ -50,3 +51,12 @@ def test_the_input_is_let_go_without_a_collection(device):
         assert reference() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("size", [0, 1, 63, 64, 65, 200, 4096])
+def test_the_uncached_copy_writes_its_target_alone_at_any_alignment(size):
+    source = noise(size + 70, np.uint8)
+    for start in range(70):
+        room = np.zeros(size + 140, np.uint8)
+        copy_uncached(room[start : start + size], source[69 - start :][:size])
+        assert_array_equal(room, np.pad(source[69 - start :][:size], (start, 140 - start)))

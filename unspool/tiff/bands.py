@@ -7,8 +7,8 @@ strips and tiles need no separate handling and are decoded straight into the buf
 import io
 import struct
 from collections.abc import Iterator
-from concurrent.futures import Executor
 from dataclasses import dataclass
+from functools import partial
 
 import imagecodecs
 import numpy as np
@@ -19,6 +19,8 @@ from tifffile import COMPRESSION, PHOTOMETRIC
 from unspool.errors import InputError
 from unspool.sources import Region
 from unspool.tiff.layout import JPEG_COMPRESSIONS, LIBTIFF_COMPRESSIONS, Layout, Plane, damage_reported
+from unspool.tiff.storage import Copy
+from unspool.tiff.threads import Job
 
 BAND_BYTES = 6 * 2**20
 SPARE_BYTES = 16  # after a band, so that a segment that decodes to too many bytes shows itself
@@ -68,13 +70,13 @@ class Band:
 
     @property
     def swapped(self) -> bool:
-        """Whether `fill` leaves the samples in the other byte order."""
+        """Whether `fill_jobs` leaves the samples in the other byte order."""
         directory = self.plane.directory
         return holds_plain_bytes(self.plane) and directory.dtype.itemsize > 1 and directory.parent.byteorder == ">"
 
     @property
     def differenced(self) -> bool:
-        """Whether `fill` leaves each sample as its difference from the pixel to its left."""
+        """Whether `fill_jobs` leaves each sample as its difference from the pixel to its left."""
         return holds_plain_bytes(self.plane) and self.plane.directory.predictor == 2
 
 
@@ -119,8 +121,8 @@ def cut_bands(layout: Layout, window: Region, scale: int = 1) -> Iterator[Band]:
                 yield Band(layout, plane, column, row, min(step, stop - row))
 
 
-def fill(band: Band, buffer: np.ndarray, pool: Executor | None = None) -> None:
-    """Write every byte of the band's rows to the start of `buffer`, or raise. Buffers are reused, never cleared."""
+def fill_jobs(band: Band, buffer: np.ndarray, copy: Copy = np.copyto) -> list[Job]:
+    """Jobs that write every byte of the band's rows to the start of `buffer`, or raise. Buffers are never cleared."""
     plane = band.plane
     starts = np.array(band.segments) * plane.segment_height
     firsts = np.maximum(starts, band.top)
@@ -129,8 +131,14 @@ def fill(band: Band, buffer: np.ndarray, pool: Executor | None = None) -> None:
     if is_sliceable(plane):
         offsets, counts = offsets + (firsts - starts) * band.row_bytes, sizes * (counts > 0)
         if counts.all():
-            band.layout.storage.gather(offsets, counts, buffer, pool=pool)
-            return
+            return band.layout.storage.copy_jobs(offsets, counts, buffer, copy)[1]
+    return [partial(_decode_segments, band, offsets, counts, sizes, buffer)]
+
+
+def _decode_segments(
+    band: Band, offsets: np.ndarray, counts: np.ndarray, sizes: np.ndarray, buffer: np.ndarray
+) -> None:
+    plane = band.plane
     decode = _decompress if holds_plain_bytes(plane) else _decode_any
     position = 0
     segments = band.layout.storage.ranges(offsets, counts)
@@ -146,7 +154,8 @@ def fill(band: Band, buffer: np.ndarray, pool: Executor | None = None) -> None:
 
 def decode_band(band: Band, buffer: np.ndarray) -> np.ndarray:
     """The band's stored samples, [rows, columns, samples], as a view of `buffer`."""
-    fill(band, buffer)
+    for job in fill_jobs(band, buffer):
+        job()
     dtype = band.layout.stored_dtype
     samples = buffer[: band.rows * band.row_bytes].view(dtype).reshape(band.shape)
     if band.swapped:

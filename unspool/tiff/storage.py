@@ -2,18 +2,19 @@
 
 import io
 import os
-from collections.abc import Iterator
-from concurrent.futures import Executor
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
 
 from unspool.errors import InputError
 from unspool.sources import Source, source_bytes
-from unspool.tiff.threads import run_all
+from unspool.tiff.threads import Job
 
+Copy: TypeAlias = Callable[[np.ndarray, np.ndarray], None]  # target, source
 PIECE_BYTES = 12 * 2**20  # copied by one thread; smaller pieces lose more to waking threads than they gain
 
 
@@ -94,10 +95,10 @@ class Storage:
                 self._read(file, offset, buffer[:count])
                 yield buffer[:count]
 
-    def gather(
-        self, offsets: np.ndarray, counts: np.ndarray, target: np.ndarray, *, gap: int = 0, pool: Executor | None = None
-    ) -> np.ndarray:
-        """Copy byte ranges to `target` in order, and return where each starts there.
+    def copy_jobs(
+        self, offsets: np.ndarray, counts: np.ndarray, target: np.ndarray, copy: Copy, *, gap: int = 0
+    ) -> tuple[np.ndarray, list[Job]]:
+        """Where each byte range will start in `target`, and the jobs that copy them there in order.
 
         Ranges at most `gap` bytes apart are copied as one, with what lies between them.
         """
@@ -111,18 +112,18 @@ class Storage:
             for piece in range(start // PIECE_BYTES, -(-end // PIECE_BYTES)):
                 low, high = max(start, piece * PIECE_BYTES), min(end, (piece + 1) * PIECE_BYTES)
                 pieces.setdefault(piece, []).append((offset + low - start, target[low:high]))
-        run_all(pool, self._read_parts, [tuple(parts) for parts in pieces.values()])
-        return starts
+        return starts, [partial(self._read_parts, parts, copy) for parts in pieces.values()]
 
-    def _read_parts(self, *parts: tuple[int, np.ndarray]) -> None:
-        with self.open() if self.data is None else nullcontext() as file:
+    def _read_parts(self, parts: list[tuple[int, np.ndarray]], copy: Copy) -> None:
+        if self.data is not None:
+            for offset, target in parts:
+                copy(target, self.data[offset : offset + target.size])
+            return
+        with self.open() as file:
             for offset, target in parts:
                 self._read(file, offset, target)
 
     def _read(self, file: Any, offset: int, target: np.ndarray) -> None:
-        if self.data is not None:
-            target[:] = self.data[offset : offset + target.size]
-            return
         file.seek(offset)
         if file.readinto(target) != target.size:
             raise self._changed()

@@ -1,45 +1,52 @@
-"""Spreading work over threads. Neither function returns while a thread may still write to a buffer."""
+"""Spreading work over threads, without returning or raising while one may still write to a buffer."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Executor, wait
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeAlias, TypeVar
 
-Job = TypeVar("Job")
+Job: TypeAlias = Callable[[], object]
+Item = TypeVar("Item")
 
 
-def share_out(pool: Executor, jobs: Sequence[Job], workers: Sequence[Callable[[Job], None]]) -> None:
-    """Run each worker in a thread of its own until the jobs are done or one fails."""
-    waiting = iter(jobs)
+class Started:
+    """Jobs that a pool is running."""
+
+    def __init__(self, pool: Executor, jobs: Iterable[Job]) -> None:
+        self._jobs = held = list(jobs)
+        self._futures = [pool.submit(lambda index: held[index](), index) for index in range(len(held))]
+
+    def wait(self) -> None:
+        wait(self._futures)
+        self._jobs.clear()  # a pool's thread holds its last call a moment longer, and must not keep gigabytes alive
+
+    def finish(self) -> None:
+        """Wait, and raise the earliest job's error."""
+        self.wait()
+        while self._futures:
+            self._futures.pop(0).result()  # a failed future kept here would form a cycle with its traceback
+
+
+def share_out(pool: Executor, items: Sequence[Item], workers: Sequence[Callable[[Item], None]]) -> None:
+    """Run each worker in a thread of its own until the items are done or one fails."""
+    waiting = iter(items)
     lock, stop = threading.Lock(), threading.Event()
 
-    def drain(work: Callable[[Job], None]) -> None:
+    def drain(work: Callable[[Item], None]) -> None:
         try:
             while not stop.is_set():
                 with lock:
-                    job = next(waiting, None)
-                if job is None:
+                    item = next(waiting, None)
+                if item is None:
                     return
-                work(job)
+                work(item)
         finally:
             stop.set()
 
-    run_all(pool, drain, [(work,) for work in workers])
-
-
-def run_all(pool: Executor | None, function: Callable[..., None], calls: Sequence[tuple[Any, ...]]) -> None:
-    """Call `function` with each tuple of arguments, and raise the earliest call's error."""
-    if pool is None:
-        for arguments in calls:
-            function(*arguments)
-        return
-    jobs = [partial(function, *arguments) for arguments in calls]
-    futures = [pool.submit(lambda index: jobs[index](), index) for index in range(1, len(jobs))]
+    others = Started(pool, (partial(drain, work) for work in workers[1:]))
     try:
-        jobs[0]()
+        drain(workers[0])
     finally:
-        wait(futures)
-        jobs.clear()  # a pool's thread holds its last call a moment longer, and that must not keep gigabytes alive
-    while futures:
-        futures.pop(0).result()  # a failed future kept here would form a cycle with its traceback
+        others.wait()
+    others.finish()
