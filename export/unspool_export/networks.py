@@ -108,7 +108,7 @@ class Synthesis(nn.Module):
         features = self.stem(latents)
         for block in self.coarse:
             features = block(features, inside)
-        features = unfold(self.up(torch.cat([latents.to(features.dtype), features], 1)), 2)
+        features = unfold(self.up(torch.cat([features, latents.to(features.dtype)], 1)), 2)
         inside_fine = doubled(inside)
         for block in self.fine:
             features = block(features, inside_fine)
@@ -153,27 +153,27 @@ class Networks(nn.Module):
         """Make the linear path the best orthogonal transform for these images, so that every channel starts useful.
 
         Features are divided by the square root of their spread. That evens out the networks' inputs, and the
-        per-channel steps undo it.
+        per-channel steps undo it. The strongest come last, where a sum kept in FP16 rounds them least often.
         """
         pixels = blocks.double() * PIXEL_GAIN
         fine_axes, fine_spread = _principal_components(pixels)
-        kept = functional.conv2d(pixels, fine_axes[:NARROW, :, None, None])
-        axes, spread = (part[:LATENT_CHANNELS] for part in _principal_components(fold(kept, 2)))
+        kept = functional.conv2d(pixels, fine_axes[-NARROW:, :, None, None])
+        axes, spread = (part[-LATENT_CHANNELS:] for part in _principal_components(fold(kept, 2)))
         fine_root, root = fine_spread.sqrt(), spread.sqrt()[:, None]
-        kept_root = fine_root[:NARROW].repeat(4)
+        kept_root = fine_root[-NARROW:].repeat(4)
 
         self.analysis.stem.weight[:, :, 1, 1] = fine_axes / fine_root[:, None]
-        down = functional.pad((axes * kept_root / root).view(-1, 4, NARROW), (0, WIDE - NARROW))
+        down = functional.pad((axes * kept_root / root).view(-1, 4, NARROW), (WIDE - NARROW, 0))
         self.analysis.down.weight[:, :, 0, 0] = down.flatten(1)
-        self.synthesis.up.weight[:, :LATENT_CHANNELS, 0, 0] = (axes * root / kept_root).T
-        self.synthesis.head.weight[:, :, 1, 1] = (fine_axes * fine_root[:, None])[:NARROW].T
+        self.synthesis.up.weight[:, WIDE:, 0, 0] = (axes * root / kept_root).T
+        self.synthesis.head.weight[:, :, 1, 1] = (fine_axes * fine_root[:, None])[-NARROW:].T
         self.step_base[:, 0] = -root.log2()
         self.scales.head.bias[:LATENT_CHANNELS, 0, 0] = spread.log()
         self.scales.head.slope[:LATENT_CHANNELS] = -math.log(2)
 
 
 def _principal_components(features: Tensor) -> tuple[Tensor, Tensor]:
-    """Axes as rows, strongest first, and the spread along each."""
+    """Axes as rows, weakest first, and the spread along each."""
     samples = features.transpose(0, 1).flatten(1)
     variances, axes = torch.linalg.eigh(samples @ samples.T / samples.shape[1])
-    return axes.T.flip(0), variances.flip(0).clamp_min(1e-3).sqrt()
+    return axes.T, variances.clamp_min(1e-3).sqrt()

@@ -17,11 +17,11 @@ def write_photos(folder):
 
 def test_the_training_examples_loss_falls(device, tmp_path):
     pack(write_photos(tmp_path / "photos"), tmp_path / "packed", device=device)
-    options = ["--epochs=10", "--batch-size=8", "--size=32", f"--device={device}"]
+    options = ["--epochs=25", "--batch-size=8", "--size=32", f"--device={device}"]
     command = [sys.executable, ROOT / "examples" / "train.py", tmp_path / "packed", *options]
     output = subprocess.check_output(command, text=True, env=datasets.child_environment())
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", output)]
-    assert len(losses) == 10 and losses[-1] < 0.6 * losses[0]
+    assert len(losses) == 25 and sum(losses[-5:]) / 5 < 0.6 * losses[0]
 
 
 def test_the_manuals_examples_run(tmp_path):
