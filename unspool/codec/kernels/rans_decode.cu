@@ -23,6 +23,7 @@ struct Reader {
   const u16* shortcuts;
   const u8* coded;
   u32 length, cursor, state;
+  u32 window;  // this lane's byte of those that come next
 
   __device__ int next_symbol(u32 table, uint4 summary) {
     const u32 slot = state & 0xffff, high = state >> 16, before = (1u << threadIdx.x) - 1;
@@ -30,34 +31,47 @@ struct Reader {
     // Most steps are all zeros and need no new byte.
     if (!__any_sync(WARP, (slot >= summary.z) | (state < LOWEST_STATE))) return 0;
 
+    // The warp takes every branch together: lanes that part and meet again are slower than wasted work.
     const u32 one_end = summary.z + (summary.w & 0xffff), minus_one = summary.w >> 16;
-    int symbol = 0;
+    int symbol;
     bool escape = false;
-    if (slot >= summary.z) symbol = 1, state = (summary.w & 0xffff) * high + slot - summary.z;
-    if (slot >= one_end) symbol = -1, state = minus_one * high + slot - one_end;
-    if (slot >= one_end + minus_one) {
-      u32 place = __ldg(shortcuts + (table << 8 | slot >> 8)), entry = __ldg(entries + (summary.x + place));
+    if (__any_sync(WARP, slot >= one_end + minus_one)) {
+      const u32* row = entries + summary.x;
+      u32 place = __ldg(shortcuts + (table << 8 | slot >> 8)), entry = __ldg(row + place);
 #pragma unroll 1
-      while (slot - (entry & 0xffff) >= entry >> 16) entry = __ldg(entries + (summary.x + ++place));
+      for (;;) {
+        const bool past = slot - (entry & 0xffff) >= entry >> 16;
+        if (!__any_sync(WARP, past)) break;
+        entry = __ldg(row + (place += past));
+      }
       state = (entry >> 16) * high + slot - (entry & 0xffff);
       symbol = place & 1 ? (int)(place + 1) >> 1 : -(int)(place >> 1);
       escape = summary.x + place == summary.y;
+    } else {
+      const bool nonzero = slot >= summary.z, negative = slot >= one_end;
+      const u32 frequency = negative ? minus_one : nonzero ? summary.w & 0xffff : summary.z;
+      state = frequency * high + slot - (negative ? one_end : nonzero ? summary.z : 0);
+      symbol = nonzero - 2 * negative;
     }
 
     const bool one = state < LOWEST_STATE, two = state < (LOWEST_STATE >> 8);
     const u32 ones = __ballot_sync(WARP, one);
-    u32 at = cursor + __popc(ones & before);
-    cursor += __popc(ones);
-    if (!__any_sync(WARP, two | escape)) {
-      if (one) state = state << 8 | __ldg(coded + at);
-      return symbol;
+    const bool rare = __any_sync(WARP, two | escape);
+    u32 at = __popc(ones & before);
+    const u32 byte = __shfl_sync(WARP, window, at);
+    if (__builtin_expect(rare, 0)) {
+      const u32 twos = __ballot_sync(WARP, two), escapes = __ballot_sync(WARP, escape);
+      at += cursor + __popc(twos & before) + 2 * __popc(escapes & before);
+      cursor += __popc(twos) + 2 * __popc(escapes);
+      if (one) state = state << 8 | __ldg(coded + at++);
+      if (two) state = state << 8 | __ldg(coded + at++);
+      if (escape) symbol = (short)(__ldg(coded + at) | __ldg(coded + at + 1) << 8);
+    } else {
+      state = one ? state << 8 | byte : state;
     }
-    const u32 twos = __ballot_sync(WARP, two), escapes = __ballot_sync(WARP, escape);
-    at += __popc(twos & before) + 2 * __popc(escapes & before);
-    cursor += __popc(twos) + 2 * __popc(escapes);
-    if (one) state = state << 8 | __ldg(coded + at++);
-    if (two) state = state << 8 | __ldg(coded + at++);
-    return escape ? (short)(__ldg(coded + at) | __ldg(coded + at + 1) << 8) : symbol;
+    cursor += __popc(ones);
+    window = __ldg(coded + (cursor + threadIdx.x));
+    return symbol;
   }
 
   // One symbol for each table number. `output` may be `ids`. LANES is `lanes`, or 0 to leave that to run time.
@@ -66,6 +80,7 @@ struct Reader {
     const int stride = LANES ? LANES : lanes;
     int steps = count / stride;
     ids += threadIdx.x, output += threadIdx.x;
+    window = __ldg(coded + (cursor + threadIdx.x));
     auto store = [&](int k, int symbol) { output[k * stride] = sizeof(Symbol) == 1 ? max(-127, min(127, symbol)) : symbol; };
     for (; steps % RUN; --steps, ids += stride, output += stride) store(0, next_symbol(*ids, __ldg(summaries + *ids)));
     if (!steps) return;

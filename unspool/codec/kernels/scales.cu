@@ -91,16 +91,25 @@ __device__ inline void convolve(const Tile* tiles, const int* cell_tiles, const 
   }
 
   const int first_output = 64 * output_block + 16 * quarter;
+  int factors[16], step = 1 << 30;
+  i64 addends[16];
+#pragma unroll
+  for (int n = 0; n < 16; ++n) factors[n] = multipliers[first_output + n];
 #pragma unroll
   for (int p = 0; p < 4; ++p) {
     if (!places[p].rows) continue;
-    const i64 step = places[p].tile->step;
+    // Loading these for every position would take longer than the convolution, and neighbours mostly share a step.
+    if (step != (int)places[p].tile->step) {
+      step = places[p].tile->step;
+#pragma unroll
+      for (int n = 0; n < 16; ++n) {
+        const longlong2 offset = offsets[first_output + n];  // bias, slope
+        addends[n] = offset.x + offset.y * step;
+      }
+    }
     i64 values[16];
 #pragma unroll
-    for (int n = 0; n < 16; ++n) {
-      const longlong2 offset = offsets[first_output + n];  // bias, slope
-      values[n] = (i64)sums[p / 2][n / 2][p % 2 * 2 + n % 2] * multipliers[first_output + n] + offset.x + offset.y * step;
-    }
+    for (int n = 0; n < 16; ++n) values[n] = (i64)sums[p / 2][n / 2][p % 2 * 2 + n % 2] * factors[n] + addends[n];
     finish(places[p], first_output, values);
   }
 }
@@ -129,16 +138,16 @@ __device__ inline void hidden(const Tile* tiles, const int* cell_tiles, const u8
 #define LAYER_ARGUMENTS \
   tiles, cell_tiles, input, weights, multipliers, offsets, LayerShape{positions, level, inputs, outputs, size}
 
-extern "C" __global__ void __launch_bounds__(128) first_layer(LAYER_PARAMETERS, int upsample, u8* output) {
+extern "C" __global__ void __launch_bounds__(128, 3) first_layer(LAYER_PARAMETERS, int upsample, u8* output) {
   hidden<true>(LAYER_ARGUMENTS, upsample, output);
 }
 
-extern "C" __global__ void __launch_bounds__(128) hidden_layer(LAYER_PARAMETERS, int upsample, u8* output) {
+extern "C" __global__ void __launch_bounds__(128, 3) hidden_layer(LAYER_PARAMETERS, int upsample, u8* output) {
   hidden<false>(LAYER_ARGUMENTS, upsample, output);
 }
 
 // The first half of the outputs choose tables and the second half are means. Positions past a tile's edge are dropped.
-extern "C" __global__ void __launch_bounds__(128)
+extern "C" __global__ void __launch_bounds__(128, 3)
     last_layer(LAYER_PARAMETERS, const short* __restrict__ choices, int choice_count, short* tables, f16* means) {
   const int channels = outputs / 2;
   convolve<false>(LAYER_ARGUMENTS, [=](const Place& place, int first, const i64(&values)[16]) {
