@@ -187,6 +187,16 @@ def test_threads_share_a_codec(codec):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("count", [10, 20, 40])
+def test_every_shape_of_page_gives_the_same_pixels(count):
+    from unspool import Codec
+
+    codec = Codec(device="gpu")
+    file = codec.encode(photograph(512, 600).astype(np.uint16) * 257)
+    assert largest_difference(codec.decode_batch([file] * count)[-1], codec.decode(file)) == 0
+
+
+@pytest.mark.gpu
 def test_fifty_megapixels():
     from unspool import Codec
 

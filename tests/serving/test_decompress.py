@@ -3,6 +3,7 @@ import pytest
 import tritonclient.grpc
 from tritonclient.utils import InferenceServerException
 
+from tests.pictures import largest_difference, photograph
 from tests.serving.files import infer, levels_apart, picture, rows, send_together, statistics
 from unspool.devices import to_host
 from unspool_client import FileInfo, InputError
@@ -45,6 +46,13 @@ def test_a_region_is_the_same_crop(client, codec):
     assert levels_apart(crop, to_host(codec.decode(file))[10:40, 20:61]) <= 1
     with pytest.raises(InputError, match="outside the image"):
         client.decompress([file], region=(10, 20, 300, 41))
+
+
+def test_sixteen_bit_pixels_do_not_depend_on_the_page(triton, codec):
+    file = codec.encode(photograph(300, 1200).astype(np.uint16) * 257)
+    whole = infer(triton, "decompress", rows(file), "image_u16")["image_u16"][0]
+    crop = infer(triton, "decompress", rows(file) | {"region": np.int64([[20, 30, 200, 600]])}, "image_u16")
+    assert largest_difference(crop["image_u16"][0], whole[20:220, 30:630]) <= 257
 
 
 def test_several_files_need_their_lengths(triton, codec):

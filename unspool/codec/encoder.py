@@ -16,7 +16,7 @@ from unspool.errors import InputError
 
 TILE = HYPER_WINDOW * LATENT_PIXELS
 # Images this large are mostly read by region, whose time is that of one tile. Smaller tiles cost a few percent.
-HUGE_PIXELS, HUGE_TILE = 2**25, 256
+HUGE_PIXELS, HUGE_TILE = 2**25, 192
 
 
 class Encoder:

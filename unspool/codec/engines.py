@@ -15,7 +15,7 @@ from unspool.devices import Array
 class Engine:
     """A TensorRT plan that runs on CuPy arrays, on the current stream, from one thread at a time.
 
-    TensorRT-RTX compiles kernels for each new shape. It runs slower ones meanwhile, or waits if `eager`.
+    If `eager`, TensorRT-RTX compiles kernels for each new shape. If not, all shapes share one set, and so one answer.
     """
 
     def __init__(
@@ -40,7 +40,7 @@ class Engine:
             self._config = engine.create_runtime_config()
             self._config.set_execution_context_allocation_strategy(trt.ExecutionContextAllocationStrategy.USER_MANAGED)
             strategies = trt.DynamicShapesKernelSpecializationStrategy
-            self._config.dynamic_shapes_kernel_specialization_strategy = strategies.EAGER if eager else strategies.LAZY
+            self._config.dynamic_shapes_kernel_specialization_strategy = strategies.EAGER if eager else strategies.NONE
             self._kernels = self._config.create_runtime_cache()
             if kernels:
                 self._kernels.deserialize(kernels)
@@ -110,8 +110,8 @@ def fixed_shape_engine(path: Path, shapes: dict[str, Shape]) -> Engine:
 class CapturedEngine:
     """A small engine with buffers of its own, as a CUDA graph: enqueueing its layers takes longer than they run."""
 
-    def __init__(self, path: Path, shapes: dict[str, Shape]) -> None:
-        self._engine = fixed_shape_engine(path, shapes)
+    def __init__(self, engine: Engine, shapes: dict[str, Shape]) -> None:
+        self._engine = engine
         self.inputs = {name: cupy.zeros(shape, np.float16) for name, shape in shapes.items()}
         outputs, self._workspace = self._engine.allocate(shapes)
         [self.output] = outputs.values()

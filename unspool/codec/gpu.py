@@ -1,4 +1,4 @@
-"""The codec on the GPU: streams, pages and synthesis."""
+"""The codec on the GPU: streams and pages."""
 
 import functools
 import threading
@@ -13,16 +13,12 @@ import numpy as np
 from unspool.codec.backend import Decoded, Symbols, Synthesize
 from unspool.codec.canvas import Canvas, Page, pieces_between
 from unspool.codec.checkpoint import Checkpoint
-from unspool.codec.engines import CapturedEngine, Engine, fixed_shape_engine
 from unspool.codec.gpu_analysis import GpuAnalysis
 from unspool.codec.gpu_entropy import GpuEntropyCoder, uploaded
+from unspool.codec.gpu_synthesis import SMALL_PAGE, PageEngines, page_heights
 from unspool.codec.kernels import launch
 from unspool.codec.layout import CANVAS_COLUMNS, Plan
-from unspool.codec.runtimes import canvas_shapes
 
-# Each shape of page has its own engine, so there are few.
-SMALL_PAGE = 64
-PAGE_ROWS = (48, 96, 192)
 _URGENT = {"priority": -1} if hasattr(cupy.cuda.Stream, "priority") else {}  # CuPy 13 has no priorities.
 
 
@@ -53,8 +49,6 @@ class GpuBackend(GpuAnalysis, GpuEntropyCoder):
         self._stream = cupy.cuda.Stream(non_blocking=True)
         # A plan's entropy decoding starts as soon as it is parsed, even while earlier pages are still queued.
         self._entropy_streams = [cupy.cuda.Stream(non_blocking=True, **_URGENT) for _ in range(2)]
-        self._page_rows = [rows for rows in PAGE_ROWS if 4 * rows <= checkpoint.canvas_rows] or [PAGE_ROWS[0]]
-
         cupy.cuda.get_current_stream().synchronize()
 
     @contextmanager
@@ -72,19 +66,20 @@ class GpuBackend(GpuAnalysis, GpuEntropyCoder):
                 done = self._stream.record()
             done.synchronize()  # Meanwhile another thread may queue its work.
 
-    def _canvas(self, first: Plan) -> tuple[Canvas, list[int]]:
+    def _canvas(self, first: Plan, *, own_engines: bool) -> tuple[Canvas, list[int]]:
         """A canvas that holds a batch's first plan, and the heights of its pages."""
-        if first.ends_batch and first.tiles.latents <= 4 * SMALL_PAGE**2 and first.widest <= SMALL_PAGE:
+        is_small = first.ends_batch and first.tiles.latents <= 4 * SMALL_PAGE**2 and first.widest <= SMALL_PAGE
+        if is_small and (not own_engines or self._engines.takes_small_pages):
             canvas = Canvas(SMALL_PAGE, first.halo)
             canvas.place(first)
             if canvas.rows <= SMALL_PAGE:
                 return canvas, [SMALL_PAGE]
         canvas = Canvas(CANVAS_COLUMNS, first.halo)
         canvas.place(first)
-        return canvas, self._page_rows
+        return canvas, self._engines.heights if own_engines else page_heights(self._checkpoint)
 
     def pages(self, plan: Plan, *, single: bool = False) -> list[Page]:
-        canvas, heights = self._canvas(plan)
+        canvas, heights = self._canvas(plan, own_engines=not (single or self._foreign_synthesis))
         return list(canvas.pages([-(-canvas.rows // SMALL_PAGE) * SMALL_PAGE] if single else heights))
 
     def gather(
@@ -110,11 +105,8 @@ class GpuBackend(GpuAnalysis, GpuEntropyCoder):
         return [cupy.ndarray(shape, dtype, output.data + start) for start, shape, dtype in plan.images]
 
     @functools.cached_property
-    def _synthesis(self) -> tuple[CapturedEngine, dict[int, Engine]]:
-        """All are made together, so that no later batch waits for one."""
-        path, shapes = self._checkpoint.synthesis_path, functools.partial(canvas_shapes, self._checkpoint)
-        wide = {rows: fixed_shape_engine(path, shapes(rows, CANVAS_COLUMNS)) for rows in reversed(self._page_rows)}
-        return CapturedEngine(path, shapes(SMALL_PAGE, SMALL_PAGE)), wide
+    def _engines(self) -> PageEngines:
+        return PageEngines(self._checkpoint)
 
     def synthesize(self, latents: cupy.ndarray, inside: cupy.ndarray) -> cupy.ndarray:
         if self._foreign_synthesis:
@@ -123,21 +115,13 @@ class GpuBackend(GpuAnalysis, GpuEntropyCoder):
             blocks = cupy.array(self._foreign_synthesis(latents, inside), np.float16, order="C")
             self._stream.synchronize()
             return blocks
-        small, wide = self._synthesis
-        if latents.shape[2] == CANVAS_COLUMNS:
-            return wide[latents.shape[1]].run({"latents": latents, "inside": inside})["blocks"]
-        if latents is not small.inputs["latents"]:
-            cupy.copyto(small.inputs["latents"], latents)
-            cupy.copyto(small.inputs["inside"], inside)
-        return small.run()
+        return self._engines.run(latents, inside)
 
     def _draw(self, page: Page, jobs: Iterable[_Job]) -> None:
         shown = [job for job in jobs if job.plan.canvas_rows.start < page.top + page.rows]
         inputs: Any = None
         if page.columns == SMALL_PAGE and not self._foreign_synthesis:
-            inputs = tuple(self._synthesis[0].inputs.values())
-            for array in inputs:
-                array.data.memset_async(0, array.nbytes)
+            inputs = self._engines.blank_small_page()
         for job in shown:
             self._stream.wait_event(job.decoded)
             inputs = self.gather(job.plan, job.symbols, page, inputs)
@@ -153,7 +137,7 @@ class GpuBackend(GpuAnalysis, GpuEntropyCoder):
         drawn: deque[tuple[_Job, cupy.cuda.Event]] = deque()
         for number, plan in enumerate(plans):
             if not number:
-                canvas, heights = self._canvas(plan)
+                canvas, heights = self._canvas(plan, own_engines=not self._foreign_synthesis)
             else:
                 canvas.place(plan)
             while len(drawn) > 1:

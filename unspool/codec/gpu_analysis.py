@@ -9,8 +9,9 @@ import numpy as np
 from unspool.codec.backend import ANALYSIS_WINDOW, HYPER_WINDOW
 from unspool.codec.bitstream import CELL_LATENTS, STEP_OCTAVE
 from unspool.codec.checkpoint import Checkpoint
-from unspool.codec.engines import CapturedEngine
+from unspool.codec.engines import CapturedEngine, fixed_shape_engine
 from unspool.codec.kernels import launch
+from unspool.codec.runtimes import Shape
 
 
 class GpuAnalysis:
@@ -61,4 +62,5 @@ class GpuAnalysis:
 def _encoder_engine(path: Path, window: int, size: int, channels: int) -> CapturedEngine:
     """For features with `size` rows a latent."""
     features = (1, size * window, size * window, channels)
-    return CapturedEngine(path, {"features": features, "inside": (1, window, window, 1), "log_step": (1, 1, 1, 1)})
+    shapes: dict[str, Shape] = {"features": features, "inside": (1, window, window, 1), "log_step": (1, 1, 1, 1)}
+    return CapturedEngine(fixed_shape_engine(path, shapes), shapes)
