@@ -25,8 +25,8 @@ from unspool.tiff.staging import Staging
 from unspool.tiff.threads import Started
 
 SCRATCH_BYTES = 320 * 2**20
-MAX_LANES = 4
-SPARE_BUFFERS = 2  # so that a lane has its next round while the host's threads copy others
+MAX_LANES = 6
+SPARE_BUFFERS = 5  # so that a lane has its next round while the host's threads copy others
 THREADS = 512  # as in kernels.cu
 LAUNCHES = {"lzw": ["decode_lzw"], "deflate": ["decode_deflate", "check_adler"]}
 

@@ -1,7 +1,6 @@
 """Grouping bands into rounds, each of which reaches the GPU in one upload and is decompressed by one launch.
 
-A GPU is fast only with hundreds of strips or tiles in flight, and every call to it hands Python's lock to another
-thread. So calls are few and large.
+A GPU is fast only with hundreds of strips or tiles in flight, so calls to it are few and large.
 """
 
 from collections.abc import Sequence
@@ -15,7 +14,7 @@ from unspool.tiff.engine import Task
 from unspool.tiff.layout import Layout, Plane
 from unspool.tiff.values import needs_colouring
 
-BANDS_IN_A_ROUND = 6
+BANDS_IN_A_ROUND = 4
 GPU_CODECS = {COMPRESSION.LZW: "lzw", COMPRESSION.ADOBE_DEFLATE: "deflate", COMPRESSION.DEFLATE: "deflate"}
 # One block of threads decodes a segment, and bit positions must fit in 31 bits.
 LARGEST_SEGMENT = {"lzw": 64 * 2**20, "deflate": 16 * 2**20}

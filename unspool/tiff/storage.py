@@ -15,7 +15,7 @@ from unspool.sources import Source, source_bytes
 from unspool.tiff.threads import Job
 
 Copy: TypeAlias = Callable[[np.ndarray, np.ndarray], None]  # target, source
-PIECE_BYTES = 12 * 2**20  # copied by one thread; smaller pieces lose more to waking threads than they gain
+PIECE_BYTES = 16 * 2**20  # copied by one thread; smaller pieces lose more to waking threads than they gain
 
 
 class BufferFile(io.RawIOBase):
