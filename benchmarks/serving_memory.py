@@ -1,5 +1,6 @@
 """What a running server holds."""
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -30,7 +31,8 @@ def heaps(server: RunningServer) -> dict[str, int]:
     """The heap of each of the server's processes, which are named after their models."""
     sizes: dict[str, int] = {}
     for process in processes(server):
-        name = next((word.removesuffix("_0_0") for word in process.cmdline() if word.endswith("_0_0")), process.name())
+        instances = filter(None, (re.fullmatch(r"(\w+)_0_\d+", word) for word in process.cmdline()))
+        name = next((match[1] for match in instances), process.name())
         lines = Path(f"/proc/{process.pid}/smaps").read_text().splitlines()
         sizes[name] = sizes.get(name, 0) + sum(
             1024 * int(line.split()[1]) for line in lines if line.startswith("Anonymous:")

@@ -156,6 +156,13 @@ def test_a_short_soak_gives_every_client_its_own_answers(server, device):
     assert soak(server, device, requests=320, clients=16, report=print) == {"right": 288, "refused": 32}
 
 
+def test_a_model_can_have_several_instances():
+    with running_server(*SMALL, "--instances=tiff_to_tensor=2") as server, Client(server.grpc) as client:
+        assert sum("tiff_to_tensor_0_" in " ".join(process.cmdline()) for process in processes(server)) == 2
+        with ThreadPoolExecutor(4) as threads:
+            assert all(threads.map(lambda seed: reads_right(client, seed), range(12)))
+
+
 def test_a_busy_port_is_named():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
@@ -169,6 +176,8 @@ def test_a_missing_gpu_is_an_error():
 def test_bad_options_are_named(tmp_path):
     assert "choose from reconstruct" in fails("serve", "--device=cpu", "--models=reconstrct")
     assert "is not a checkpoint" in fails("serve", "--device=cpu", "--models=compress", f"--checkpoint={tmp_path}")
+    assert "as in compress=2" in fails("build", "--device=cpu", "--instances=compress=0")
+    assert "names ['reconstruct']" in fails("build", "--device=cpu", "--instances=reconstruct=2")
     assert "not a size" in fails("serve", "--gpu-pool=lots")
 
 

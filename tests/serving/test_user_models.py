@@ -52,7 +52,9 @@ def test_a_checkpoint_is_used_by_every_model(tmp_path):
 
 def test_the_stand_in_backends_refuse_what_the_native_ones_do(tmp_path):
     options = {"checkpoint": None, "native": False, "max_queue": None, "max_result": None}
-    build_repository(tmp_path / "built", BuildOptions(device="cpu", models=("normalize", "synthesis"), **options))
+    build_repository(
+        tmp_path / "built", BuildOptions(device="cpu", models=("normalize", "synthesis"), instances={}, **options)
+    )
     faults = {
         "but the pipeline's are": ("normalize", '"file"', '"other"'),
         "TYPE_FP16 in the config": ("normalize", "TYPE_FP32", "TYPE_FP16"),

@@ -11,7 +11,7 @@ from unspool.errors import InputError
 
 UNITS = {"": 1, "B": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9, "KIB": 2**10, "MIB": 2**20, "GIB": 2**30}
 # The options of `serve` that it passes on to `build`.
-BUILD_OPTIONS = ("device", "checkpoint", "models", "max_queue", "max_result")
+BUILD_OPTIONS = ("device", "checkpoint", "models", "instances", "max_queue", "max_result")
 
 
 def add_commands(subparsers: Any) -> None:
@@ -55,6 +55,7 @@ def add_build_options(parser: argparse.ArgumentParser) -> None:
     add("--device", choices=("auto", "cpu", "gpu"), default="auto", help="default: the GPU if there is one")
     add("--checkpoint", type=Path, metavar="DIR", help="the codec to use (default: the shipped one)")
     add("--models", metavar="A,B", help="only these public models; each one costs a process or more (default: all)")
+    add("--instances", metavar="A=N,B=N", help="how many processes run a model on each GPU, or on the CPU")
     add("--max-queue", type=whole_number(1), metavar="N", help="requests that may wait for a model; more are refused")
     add("--max-result", type=byte_size, metavar="SIZE", help="the largest result of one request (default: 8GiB)")
 
@@ -85,6 +86,15 @@ def chosen_models(text: str | None) -> tuple[str, ...]:
     return (*names, "inspect")
 
 
+def instance_counts(text: str | None) -> dict[str, int]:
+    counts = {}
+    for pair in [] if text is None else text.split(","):
+        if not (match := re.fullmatch(r"\s*(\w+)=([1-9][0-9]?)\s*", pair)):
+            raise InputError(f"--instances has {pair!r}; give a model and a count from 1 to 99, as in compress=2.")
+        counts[match[1]] = int(match[2])
+    return counts
+
+
 def run_build(args: argparse.Namespace) -> None:
     from unspool.devices import resolve_device
     from unspool.serving.repository import BuildOptions, build_repository
@@ -93,6 +103,7 @@ def run_build(args: argparse.Namespace) -> None:
         device=resolve_device(args.device),
         checkpoint=args.checkpoint,
         models=chosen_models(args.models),
+        instances=instance_counts(args.instances),
         native=args.native,
         max_queue=args.max_queue,
         max_result=args.max_result,

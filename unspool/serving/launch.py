@@ -20,6 +20,8 @@ from unspool.serving.processes import child, is_alive, living_children
 
 READY_MESSAGE = "Unspool is ready"
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+# By default glibc hands a request's megabytes back to the kernel, and the next request faults every page in again.
+HEAP_SETTINGS = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**26)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +62,7 @@ def serve(options: ServeOptions) -> None:
 
 def triton_command(options: ServeOptions, scratch: Path, repository: Path) -> tuple[list[str], dict[str, str]]:
     command, environment = ([str(options.tritonserver)], {}) if options.tritonserver else wheel.prepare(scratch)
+    environment |= {name: value for name, value in HEAP_SETTINGS.items() if name not in os.environ}
     environment[METRICS_VARIABLE] = options.access.address("metrics")
     if options.device == "cpu":
         environment["CUDA_VISIBLE_DEVICES"] = ""

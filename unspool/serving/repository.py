@@ -24,6 +24,7 @@ class BuildOptions:
     device: Device
     checkpoint: Path | None
     models: tuple[str, ...]
+    instances: dict[str, int]
     native: bool  # for Triton's native backends, not the wheel's
     max_queue: int | None
     max_result: int | None
@@ -67,6 +68,9 @@ def build_repository(output: Path, options: BuildOptions) -> None:
     if output.exists() and not (output / MARKER).exists() and (output.is_file() or any(output.iterdir())):
         raise InputError(f"{output} exists and was not made by `unspool build`. Choose a new or empty folder.")
     names = with_members(options.models, options.device)
+    countable = [name for name in names if read_config(name, options.device).instance_group]
+    if unknown := sorted(options.instances.keys() - countable):
+        raise InputError(f"--instances names {unknown}; choose from {', '.join(countable)}.")
     check_model_path(output)
     output.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=output.parent, prefix=f".{output.name}.") as scratch:
@@ -97,6 +101,8 @@ def build_model(name: str, folder: Path, options: BuildOptions) -> None:
 
 def tune(config: Any, options: BuildOptions) -> None:
     for group in config.instance_group:
+        # On the CPU, one instance already uses every core.
+        group.count = options.instances.get(config.name, group.count if options.device == "gpu" else 1)
         # Left to choose, Triton would fall back to the CPU without a word.
         if group.kind == ModelInstanceGroup.KIND_AUTO:
             group.kind = ModelInstanceGroup.KIND_GPU if options.device == "gpu" else ModelInstanceGroup.KIND_CPU
