@@ -275,3 +275,11 @@ def test_concurrent_calls(device):
         batches = pool.map(lambda index: read_frames(clips, [[index, 39 - index]] * 3, device=device), range(18))
         for index, batch in enumerate(batches):
             assert [numbers(frames) for frames in batch] == [[index, 39 - index]] * 3
+
+
+def test_every_demuxer_is_closed_because_pyav_leaks_those_that_are_not(monkeypatch):
+    demuxers, demux = [], reader.Reader._demux
+    monkeypatch.setattr(reader.Reader, "_demux", lambda self: demuxers.append(demux(self)) or demuxers[-1])
+    assert numbers(read_frames([encode()], [[1, 25]], device="cpu")[0]) == [1, 25]
+    assert len(demuxers) > 1
+    assert [next(demuxer, None) for demuxer in demuxers] == [None] * len(demuxers)

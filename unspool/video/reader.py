@@ -45,6 +45,7 @@ class Reader:
         self._kept: dict[int, Packet] = {}
         self._kept_bytes = 0
         self._may_be_spoiled = False
+        self._demuxing = contextlib.ExitStack()
         self._open()
         self.container_name = self._container.format.name.partition(",")[0]
         self.codec = self.decoder.codec.canonical_name
@@ -56,7 +57,7 @@ class Reader:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._container.close()
+        self._close()
 
     def open_file(self) -> BinaryIO:
         if isinstance(self.source, Path):
@@ -108,8 +109,18 @@ class Reader:
             yield from decoder.decode(data)
         yield from decoder.decode(None)
 
-    def _reopen(self) -> None:
+    def _demux(self) -> Iterator[av.Packet]:
+        """PyAV leaks a packet for each of these generators that is dropped unfinished, unless it is closed."""
+        self._demuxing.close()
+        packets: Any = self._container.demux(self.stream)
+        return self._demuxing.enter_context(contextlib.closing(packets))
+
+    def _close(self) -> None:
+        self._demuxing.close()
         self._container.close()
+
+    def _reopen(self) -> None:
+        self._close()
         self._open()
 
     def _open(self) -> None:
@@ -144,7 +155,7 @@ class Reader:
         # H.264 flags its damaged frames, and only a strict decoder holds back enough frames to reorder every stream.
         checks = {"strict": "strict"} if self.decoder.name == "h264" else {"err_detect": "explode"}
         self.decoder.options = {"max_pixels": str(min(limit("pixels"), 2**31 - 1)), **checks}
-        self._demuxed: Iterator[av.Packet] = self._container.demux(self.stream)
+        self._demuxed = self._demux()
         self._next = 0
 
     def _read(self, number: int) -> Packet | None:
@@ -174,7 +185,7 @@ class Reader:
             self._container.seek(int(table.targets[group]), stream=self.stream)
         except av.FFmpegError:
             return False
-        demuxed = self._container.demux(self.stream)
+        demuxed = self._demux()
         found = next((data for data in demuxed if (data.pos or 0) >= table.offsets[group]), None)
         if found is None or found.pos != table.offsets[group]:
             return False
