@@ -197,6 +197,32 @@ def test_every_shape_of_page_gives_the_same_pixels(count):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("refused", [{(64, 64), (48, 400)}, {(64, 64), (96, 64), (128, 64), (48, 400), (96, 400)}])
+def test_an_engine_that_disagrees_is_not_used(refused, monkeypatch):
+    from unspool import Codec
+    from unspool.codec import gpu_synthesis
+
+    file = Codec(device="gpu").encode(photograph(200, 300).astype(np.uint16) * 257)
+    expected, build = Codec(device="gpu").decode(file), gpu_synthesis.fixed_shape_engine
+
+    def skewed(path, shapes):
+        engine = build(path, shapes)
+        if shapes["latents"][1:3] in refused:
+            engine.run = lambda inputs, run=engine.run: {"blocks": run(inputs)["blocks"] + 0.01}
+            refused_engines.append(engine)
+        return engine
+
+    refused_engines = []
+    monkeypatch.setattr(gpu_synthesis, "fixed_shape_engine", skewed)
+    codec = Codec(device="gpu")
+    assert largest_difference(codec.decode(file), expected) == 0
+    assert largest_difference(codec.decode_batch([file] * 40)[-1], expected) == 0
+    assert len(refused_engines) >= len(refused)
+    small = codec._backend._engines._small
+    assert small is None or small._engine not in refused_engines
+
+
+@pytest.mark.gpu
 def test_fifty_megapixels():
     from unspool import Codec
 
