@@ -100,7 +100,7 @@ def sweep(server: RunningServer, args: argparse.Namespace, program: str, environ
             latency = min(seconds(call, runs=2, warmup=0))
             common = [program, *data_options(inputs[model], Path(scratch)), "--stability-percentage=999"]
             for transport, concurrency in itertools.product(TRANSPORTS, args.concurrency):
-                window = round(1000 * max(args.seconds / 3, 1.5 * latency * concurrency))  # It takes three.
+                window = round(1000 * max(args.seconds / 3, latency * (concurrency + 0.5)))  # It takes three.
                 load = [f"--concurrency-range={concurrency}", f"--measurement-interval={window}"]
                 command = common + target_options(server, model, transport, output_bytes) + load
                 point = {"model": model, "transport": transport, "concurrency": concurrency}

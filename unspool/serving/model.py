@@ -50,9 +50,7 @@ class Model:
         if limit := self.parameter("max_queue"):
             self.backlog = Backlog(int(limit), self.config["name"], (self.parameter("later_steps") or "").split())
         self.load()
-        self.uncollected = 0
-        gc.collect()
-        gc.freeze()  # Later collections need not walk the libraries.
+        self.uncollected, self.frozen = 0, False
 
     def use_device(self) -> None:
         if self.device == "gpu":
@@ -77,8 +75,13 @@ class Model:
             # Parsers leave reference cycles that keep whole inputs alive, and Python cannot see how large those are.
             self.uncollected += sum(map(host_samples, requests))
             if self.uncollected > MAX_UNCOLLECTED_SAMPLES:
-                self.uncollected = 0
-                gc.collect()
+                self.collect()
+
+    def collect(self) -> None:
+        gc.collect()
+        if not self.frozen:
+            gc.freeze()  # Later collections need not walk the libraries, which the first requests have now loaded.
+        self.uncollected, self.frozen = 0, True
 
     def deliver(self, requests: list[Request]) -> list[Response] | None:
         if len(requests) == 1:
