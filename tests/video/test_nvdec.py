@@ -76,6 +76,23 @@ def test_one_session_serves_clip_after_clip():
     assert sessions == sessions[:1] * 12
 
 
+def test_idle_sessions_make_way_for_a_new_one(monkeypatch):
+    from unspool.video import nvdec
+
+    nvdec.POOL.trim(0)
+    read_frames([encode("libx265")], [[3]], device="gpu")
+    idle, start = nvdec.POOL._idle[0], nvdec.Session
+
+    def start_if_room(form):
+        if idle in nvdec.POOL._idle:
+            raise MemoryError
+        return start(form)
+
+    monkeypatch.setattr(nvdec, "Session", start_if_room)
+    assert_close(read_frames([encode()], [[7]], device="gpu")[0], played(encode())[[7]])
+    assert idle not in nvdec.POOL._idle
+
+
 @pytest.mark.parametrize("codec", ["libx264", "libx265"])
 @pytest.mark.parametrize("fresh", [True, False])
 def test_open_gop_from_any_keyframe(codec, fresh, caplog):

@@ -65,7 +65,7 @@ class GpuBackend:
         cupy.cuda.runtime.setDevice(self._gpu)
         for run in runs:
             try:
-                _decode_on_nvdec(self._gpu, clip, run, canvas)
+                nvdec.POOL.with_room(functools.partial(_decode_on_nvdec, self._gpu, clip, run, canvas))
                 log.debug("%s: decoded on NVDEC", clip.name)
             except Unsuitable as reason:
                 log.info("%s: decoding on the CPU, because %s", clip.name, str(reason))

@@ -6,7 +6,7 @@ import heapq
 import itertools
 import re
 import threading
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -192,6 +192,14 @@ class SessionPool:
         with self._lock:
             self._idle.append(session)
         self.trim(IDLE_SESSIONS)
+
+    def with_room(self, work: Callable[[], None]) -> None:
+        """Run `work`, and again without the idle sessions if it runs out of room. Other processes share that room."""
+        try:
+            work()
+        except MemoryError:
+            self.trim(0)
+            work()
 
     def trim(self, sessions: int) -> None:
         with self._lock:
