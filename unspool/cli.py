@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 
 from unspool.errors import InputError, SetupError
+from unspool.outputs import FULL_DISK
 
 
 def positive(kind: Callable[[str], float]) -> Callable[[str], float]:
@@ -24,8 +25,11 @@ def run_command(parser: argparse.ArgumentParser) -> None:
     args = parser.parse_args()
     try:
         args.run(args)
-    except (InputError, SetupError, OSError) as error:
+    except (InputError, SetupError) as error:
         sys.exit(f"{parser.prog}: {error}")
+    except OSError as error:
+        remedy = ". Free some space, or move the output or TMPDIR to another disk." if error.errno in FULL_DISK else ""
+        sys.exit(f"{parser.prog}: {error}{remedy}")
     except ModuleNotFoundError as error:
         extra = "train" if parser.prog == "unspool-export" else "server"
         sys.exit(f'{parser.prog}: {error.name} is not installed. Install Unspool with its "{extra}" extra.')

@@ -149,7 +149,8 @@ def write_image(path: str | os.PathLike[str], array: np.ndarray) -> None:
         if pillow_format == "TIFF":
             photometric = "rgb" if bands in (3, 4) else "minisblack"
             planar = "contig" if bands > 1 else None
-            tifffile.imwrite(temporary, pixels, photometric=photometric, planarconfig=planar, metadata=None)
+            tifffile.imwrite(file := io.BytesIO(), pixels, photometric=photometric, planarconfig=planar, metadata=None)
+            temporary.write_bytes(file.getbuffer())
         elif pillow_format == "PNG":
             temporary.write_bytes(imagecodecs.png_encode(pixels))
         else:

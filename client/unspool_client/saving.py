@@ -1,5 +1,6 @@
 """Writing the command's results. PNG is written here, because the client depends on no image library."""
 
+import errno
 import os
 import struct
 import zlib
@@ -36,8 +37,15 @@ def save(path: Path, result: bytes | np.ndarray) -> None:
             if isinstance(result, bytes):
                 file.write(result)
             else:
-                np.save(file, result)
+                # Not np.save, which on a full disk can drop its last bytes without an error.
+                array = np.ascontiguousarray(result)
+                np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(array))
+                file.write(array.reshape(-1).data)
         partial.replace(path)
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise OSError(f"{error.strerror}: {path}. Free some space, or choose another --output.") from error
+        raise
     finally:
         partial.unlink(missing_ok=True)
 

@@ -1,5 +1,6 @@
 """A training run: where it starts from, and the state that lets it resume."""
 
+import io
 from pathlib import Path
 from typing import Any
 
@@ -73,8 +74,9 @@ def run(crops: Crops, folder: Path, schedule: Schedule, *, start: str, resume: b
 
     def save() -> None:
         saved = {"version": STATE_VERSION, "weights": networks.state_dict(), "optimizer": optimizer.state()}
+        torch.save(saved | vars(progress) | {"histograms": histograms}, file := io.BytesIO())
         with atomic_output(folder / STATE_FILE) as temporary:
-            torch.save(saved | vars(progress) | {"histograms": histograms}, temporary)
+            temporary.write_bytes(file.getbuffer())
 
     try:
         train(networks, optimizer, crops, schedule, progress, compiled=compiled, save=save)
