@@ -27,6 +27,18 @@ def gpu_count() -> int:
     return count.value
 
 
+def free_gpu_bytes(gpu: int) -> int:
+    """What a new process could allocate. Unlike CuPy, this leaves no CUDA context behind."""
+    driver, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+    device, free, total = ctypes.c_int(), ctypes.c_size_t(), ctypes.c_size_t()
+    status = driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(device), gpu)
+    if status := status or driver.cuCtxCreate_v2(ctypes.byref(context), 0, device):
+        raise SetupError(f"GPU {gpu} is full or cannot be used (CUDA error {status}). See what nvidia-smi says of it.")
+    driver.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total))
+    driver.cuCtxDestroy_v2(context)
+    return free.value
+
+
 def resolve_device(device: str) -> Device:
     """Turn "auto", "cpu" or "gpu" into a device. A GPU that is present but unusable is an error, not a fallback."""
     if device not in ("auto", "cpu", "gpu"):

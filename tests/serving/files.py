@@ -88,5 +88,9 @@ def levels_apart(first, second):
     return round(np.abs(first - second).max() * 255, 3)
 
 
+def overflowed_gpu_pool(server):
+    return "falling back to pinned system memory" in server.log.read_text()
+
+
 def psnr(image, original):
     return -10 * np.log10(np.mean((image - original / np.iinfo(original.dtype).max) ** 2))

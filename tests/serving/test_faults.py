@@ -17,7 +17,7 @@ from tritonclient.utils import InferenceServerException
 
 from benchmarks.serving_memory import processes
 from benchmarks.soak import soak
-from tests.serving.files import infer, picture, rows, send_together, tiff
+from tests.serving.files import infer, levels_apart, overflowed_gpu_pool, picture, psnr, rows, send_together, tiff
 from tests.video.clips import encode, numbers
 from unspool.serving.background import free_ports, running_server
 from unspool_client import Client, InputError, ServerError
@@ -173,12 +173,37 @@ def test_a_missing_gpu_is_an_error():
     assert "No NVIDIA GPU" in fails("serve", "--device=gpu", CUDA_VISIBLE_DEVICES="")
 
 
+@pytest.mark.gpu
+def test_a_tensorrt_that_does_not_load_is_an_error(tmp_path):
+    (tmp_path / "tensorrt.py").write_text("import ctypes; ctypes.CDLL('libnvinfer.so.0')")
+    message = fails("serve", "--device=gpu", PYTHONPATH=str(tmp_path))
+    assert "tensorrt is installed but does not load: libnvinfer.so.0" in message and "Reinstall" in message
+
+
+@pytest.mark.gpu
+def test_a_pool_that_does_not_fit_is_an_error():
+    assert "lower --gpu-pool" in fails("serve", "--device=gpu", "--models=tiff_to_tensor", "--gpu-pool=1000GB")
+
+
+@pytest.mark.gpu
+def test_tensors_too_large_for_the_pools_stay_right():
+    original = picture(2000, 3000)
+    options = "--device=gpu", "--models=reconstruct,compress,decompress", "--instances=compress=1,decompress=1"
+    with running_server(*options, "--gpu-pool=16MB", "--pinned-pool=0") as server, Client(server.grpc) as client:
+        image = client.reconstruct(tiff(original)).image
+        [decoded] = client.decompress([client.compress(tiff(original))])
+        assert overflowed_gpu_pool(server)
+    assert levels_apart(image, decoded) <= 1
+    assert psnr(image, original) > 25
+
+
 def test_bad_options_are_named(tmp_path):
     assert "choose from reconstruct" in fails("serve", "--device=cpu", "--models=reconstrct")
     assert "is not a checkpoint" in fails("serve", "--device=cpu", "--models=compress", f"--checkpoint={tmp_path}")
     assert "as in compress=2" in fails("build", "--device=cpu", "--instances=compress=0")
     assert "names ['reconstruct']" in fails("build", "--device=cpu", "--instances=reconstruct=2")
     assert "not a size" in fails("serve", "--gpu-pool=lots")
+    assert "Give 16MB or more" in fails("serve", "--gpu-pool=0")
 
 
 def test_a_cache_that_cannot_be_written_says_what_to_do(tmp_path):

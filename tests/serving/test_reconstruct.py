@@ -2,7 +2,17 @@ import numpy as np
 import pytest
 from tritonclient.utils import InferenceServerException
 
-from tests.serving.files import infer, levels_apart, picture, pillow_file, psnr, rows, statistics, tiff
+from tests.serving.files import (
+    infer,
+    levels_apart,
+    overflowed_gpu_pool,
+    picture,
+    pillow_file,
+    psnr,
+    rows,
+    statistics,
+    tiff,
+)
 from unspool.images import read_image
 from unspool_client import Client, InputError
 
@@ -115,4 +125,4 @@ def test_reconstruct_takes_a_5000_by_10000_16_bit_tiff(server):
         min(psnr(result.image[top : top + 250, ::7], original[top : top + 250, ::7]) for top in range(0, 5000, 250))
         > 25
     )
-    assert "CUDA memory pool" not in server.log.read_text(), "a tensor left the GPU between two steps"
+    assert not overflowed_gpu_pool(server), "a tensor left the GPU between two steps"

@@ -40,7 +40,7 @@ def add_commands(subparsers: Any) -> None:
     add = serve.add_argument_group("Triton").add_argument
     add("--extra-models", type=Path, action="append", default=[], metavar="DIR", help="serve this repository too")
     add(
-        "--gpu-pool", type=byte_size, default="1.9GB", metavar="SIZE", help="for tensors between steps (default: 1.9GB)"
+        "--gpu-pool", type=pool_size, default="1.9GB", metavar="SIZE", help="for tensors between steps (default: 1.9GB)"
     )
     add("--pinned-pool", type=byte_size, default="256MiB", metavar="SIZE", help="for host transfers (default: 256MiB)")
     add("--drain-seconds", type=whole_number(0), default=2, metavar="N", help="to finish requests in (default: 2)")
@@ -74,6 +74,13 @@ def byte_size(text: str) -> int:
     if not match or match[2] not in UNITS:
         raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 512MiB, 2GB or 1000000")
     return round(float(match[1]) * UNITS[match[2]])
+
+
+def pool_size(text: str) -> int:
+    # Triton crashes if the pool has no byte free at a Python model's first GPU tensor.
+    if (size := byte_size(text)) < 16_000_000:
+        raise argparse.ArgumentTypeError(f"{text!r} is too small: Triton needs a pool. Give 16MB or more")
+    return size
 
 
 def chosen_models(text: str | None) -> tuple[str, ...]:

@@ -11,7 +11,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from unspool.devices import Device, gpu_count
+from unspool.devices import Device, free_gpu_bytes, gpu_count
 from unspool.errors import SetupError
 from unspool.serving import wheel
 from unspool.serving.access import Access
@@ -22,6 +22,7 @@ READY_MESSAGE = "Unspool is ready"
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 # By default glibc hands a request's megabytes back to the kernel, and the next request faults every page in again.
 HEAP_SETTINGS = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**26)}
+SPARE_GPU_BYTES = 2**28  # less than any model needs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,9 +56,21 @@ def serve(options: ServeOptions) -> None:
         with child(build, {}, patience=1, stdout=subprocess.DEVNULL) as builder:
             if builder.wait():
                 raise SetupError("The models could not be built, for the reason above.")
+        if options.device == "gpu":
+            check_room_for_pool(options.gpu_pool)
         command, environment = triton_command(options, Path(folder), repository)
         while True:
             run_triton(options, command, environment)
+
+
+def check_room_for_pool(size: int) -> None:
+    """Triton starts without a pool that it cannot allocate, and then crashes at a Python model's first GPU tensor."""
+    for gpu in range(gpu_count()):
+        if (free := free_gpu_bytes(gpu)) < size + SPARE_GPU_BYTES:
+            raise SetupError(
+                f"GPU {gpu} has {free / 1e9:.1f} GB free, too little for a pool of {size / 1e9:.1f} GB and the models. "
+                "Free some of its memory, lower --gpu-pool, or leave that GPU out of CUDA_VISIBLE_DEVICES."
+            )
 
 
 def triton_command(options: ServeOptions, scratch: Path, repository: Path) -> tuple[list[str], dict[str, str]]:
