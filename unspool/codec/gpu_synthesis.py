@@ -27,6 +27,8 @@ class PageEngines:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
+        noise = np.random.default_rng(0).random((PAGE_ROWS[0], SMALL_PAGE, checkpoint.latent_channels), np.float32)
+        self._pattern = (noise - 0.5).astype(np.float16)
         *lower, tallest = page_heights(checkpoint)
         reference, self._expected = self._trial(tallest, CANVAS_COLUMNS)
         wide = {rows: self._agreeing(rows, CANVAS_COLUMNS) for rows in lower} | {tallest: reference}
@@ -44,8 +46,7 @@ class PageEngines:
         shapes, height = canvas_shapes(self._checkpoint, rows, columns), PAGE_ROWS[0]
         engine = fixed_shape_engine(self._checkpoint.synthesis_path, shapes)
         inputs = {name: cupy.zeros(shape, np.float16) for name, shape in shapes.items()}
-        pattern = np.random.default_rng(0).random((height, SMALL_PAGE, self._checkpoint.latent_channels), np.float32)
-        inputs["latents"][0, :height, :SMALL_PAGE] = cupy.asarray((pattern - 0.5).astype(np.float16))
+        inputs["latents"][0, :height, :SMALL_PAGE] = cupy.asarray(self._pattern)
         inputs["inside"][0, :height, :SMALL_PAGE] = 1
         return engine, engine.run(inputs)["blocks"][0, : 2 * height, : 2 * SMALL_PAGE].get()
 
