@@ -1,4 +1,4 @@
-"""Timing and result files, shared by the benchmarks."""
+"""Timing, memory and result files, shared by the benchmarks."""
 
 import datetime
 import functools
@@ -6,12 +6,15 @@ import importlib.metadata
 import json
 import os
 import platform
+import threading
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 
 from unspool.devices import gpu_count
 
@@ -28,6 +31,11 @@ LIBRARIES = (
     "av",
     "pynvvideo",
 )
+
+
+def check(right: Any, what: str) -> None:
+    if not right:
+        raise ValueError(f"{what} is wrong")
 
 
 def spread(values: Sequence[float]) -> dict[str, float]:
@@ -53,6 +61,29 @@ def gpu_memory(pids: Collection[int] = ()) -> int:
     handle, wanted = pynvml.nvmlDeviceGetHandleByIndex(0), pids or [os.getpid()]
     used = [one.usedGpuMemory for one in pynvml.nvmlDeviceGetComputeRunningProcesses(handle) if one.pid in wanted]
     return sum(used) if used and all(used) else pynvml.nvmlDeviceGetMemoryInfo(handle).used
+
+
+def megabytes(device: str) -> tuple[float, float]:
+    """In use on the host and on the GPU."""
+    gpu = gpu_memory() if device == "gpu" else 0
+    return round(psutil.Process().memory_info().rss / 1e6, 1), round(gpu / 1e6, 1)
+
+
+@contextmanager
+def sampling(probe: Callable[[], Any], interval: float) -> Iterator[list[Any]]:
+    samples, done = [probe()], threading.Event()
+
+    def watch() -> None:
+        while not done.wait(interval):
+            samples.append(probe())
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        yield samples
+    finally:
+        done.set()
+        watcher.join()
 
 
 @functools.cache

@@ -1,6 +1,6 @@
 """Throughput against latency of every public model, measured by Triton's perf_analyzer with real files.
 
-    python -m benchmarks.perf [--install] [--models decompress compress] [--concurrency 1 4 16] [--seconds 0.4]
+    python -m benchmarks.perf [--install] [--models decompress compress] [--concurrency 1 4 16] [--seconds 1.5]
 
 It starts its own server on loopback, and writes perf.json and perf.png. Images are 768x512, and the clip is one second
 of 720p H.264, of which four frames are asked for.
@@ -15,7 +15,7 @@ import json
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -91,22 +91,31 @@ def analyze(command: list[str], environment: dict[str, str], folder: Path) -> di
     return {"per_second": float(row["Inferences/Second"])} | latencies
 
 
-def sweep(server: RunningServer, args: argparse.Namespace, program: str, environment: dict[str, str]) -> list[dict]:
-    points, inputs = [], model_inputs()
+def sweep(
+    server: RunningServer,
+    analyzer: serving_analyzer.Analyzer,
+    model: str,
+    inputs: dict[str, np.ndarray],
+    loads: Iterable[tuple[str, int]],
+    duration: float,
+) -> Iterator[dict[str, Any]]:
+    """A point for each transport and concurrency in `loads`."""
+    program, environment = analyzer
     with tempfile.TemporaryDirectory() as scratch, tritonclient.grpc.InferenceServerClient(server.grpc) as triton:
-        for model in args.models:
-            call = functools.partial(infer, triton, model, inputs[model])
-            output_bytes = max(array.nbytes for array in call().values())
-            latency = min(seconds(call, runs=2, warmup=0))
-            common = [program, *data_options(inputs[model], Path(scratch)), "--stability-percentage=999"]
-            for transport, concurrency in itertools.product(TRANSPORTS, args.concurrency):
-                window = round(1000 * max(args.seconds / 3, latency * (concurrency + 0.5)))  # It takes three.
-                load = [f"--concurrency-range={concurrency}", f"--measurement-interval={window}"]
-                command = common + target_options(server, model, transport, output_bytes) + load
-                point = {"model": model, "transport": transport, "concurrency": concurrency}
-                points.append(point | analyze(command, environment, Path(scratch)))
-                print(points[-1], flush=True)
-    return points
+        call = functools.partial(infer, triton, model, inputs)
+        output_bytes = max(array.nbytes for array in call().values())
+        latency = min(seconds(call, runs=2, warmup=0))
+        common = [program, *data_options(inputs, Path(scratch)), "--stability-percentage=999"]
+        for transport, concurrency in loads:
+            window = round(1000 * max(duration / 3, latency * (concurrency + 0.5)))  # It takes three.
+            load = [f"--concurrency-range={concurrency}", f"--measurement-interval={window}"]
+            # Otherwise the first window includes connecting, and each instance's first request.
+            load.append(f"--warmup-request-count={2 * concurrency}")
+            command = common + target_options(server, model, transport, output_bytes) + load
+            point = {"model": model, "transport": transport, "concurrency": concurrency}
+            point |= analyze(command, environment, Path(scratch))
+            print(point, flush=True)
+            yield point
 
 
 def draw(points: list[dict], title: str, path: Path) -> None:
@@ -134,20 +143,17 @@ def main() -> None:
     parser.add_argument("--install", action="store_true", help="fetch perf_analyzer into the cache if it is missing")
     parser.add_argument("--models", nargs="+", choices=PUBLIC_MODELS, default=PUBLIC_MODELS)
     parser.add_argument("--concurrency", type=int, nargs="+", help="default: 1 4 16, or 1 2 on a CPU")
-    parser.add_argument("--seconds", type=float, default=0.4, help="about how long to measure each point")
+    parser.add_argument("--seconds", type=float, default=1.5, help="about how long to measure each point")
     args = parser.parse_args()
-    if args.install and serving_analyzer.find() is None:
-        serving_analyzer.install()
-    if (analyzer := serving_analyzer.find()) is None:
-        raise SetupError("No perf_analyzer runs here. Put one on PATH, or pass --install.")
-    device = resolve_device(args.device)
-    args.concurrency = args.concurrency or ([1, 4, 16] if device == "gpu" else [1, 2])
+    analyzer, device, points = serving_analyzer.require(args.install), resolve_device(args.device), []
+    loads = list(itertools.product(TRANSPORTS, args.concurrency or ([1, 4, 16] if device == "gpu" else [1, 2])))
     with tempfile.TemporaryDirectory() as fronts:
         for model in args.models:
             write_front(model, model_inputs()[model], Path(fronts))
         models = [f"--models={','.join(args.models)}", f"--extra-models={fronts}"]
         with running_server(f"--device={device}", *models) as server:
-            points = sweep(server, args, *analyzer)
+            for model in args.models:
+                points += sweep(server, analyzer, model, model_inputs()[model], loads, args.seconds)
     save("perf", {"device": device, "points": points})
     draw(points, f"perf_analyzer on the {device.upper()}", RESULTS / "perf.png")
     print(f"Wrote perf.json and perf.png in {RESULTS}")

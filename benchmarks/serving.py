@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 import tritonclient.grpc
 
-from benchmarks.measure import gpu_memory, save, seconds, spread
+from benchmarks.measure import check, gpu_memory, save, seconds, spread
 from benchmarks.serving_inputs import deep_tiff, photograph
 from benchmarks.serving_memory import gpu_gauge, host_bytes, shared_bytes
 from benchmarks.tiff import result_and_peak
@@ -42,11 +42,6 @@ Case = tuple[str, Callable[[], dict[str, Any]]]
 
 def gb(size: float) -> float:
     return round(size / 1e9, 3)
-
-
-def check(right: Any, what: str) -> None:
-    if not right:
-        raise ValueError(f"{what} is wrong")
 
 
 class Bench:

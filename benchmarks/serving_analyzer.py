@@ -12,10 +12,18 @@ from unspool import SetupError
 from unspool.cache import cache_folder
 
 HOME = cache_folder() / "perf-analyzer"
+Analyzer = tuple[str, dict[str, str]]  # the program, and the environment in which it runs
 
 
-def find() -> tuple[str, dict[str, str]] | None:
-    """The program, and the environment in which it runs."""
+def require(may_install: bool) -> Analyzer:
+    if may_install and find() is None:
+        install()
+    if (analyzer := find()) is None:
+        raise SetupError("No perf_analyzer runs here. Put one on PATH, or pass --install.")
+    return analyzer
+
+
+def find() -> Analyzer | None:
     spec = importlib.util.find_spec("perf_analyzer")
     packages = [*((spec and spec.submodule_search_locations) or []), HOME / "perf_analyzer", HOME]
     candidates = [shutil.which("perf_analyzer"), *(Path(folder, "bin", "perf_analyzer") for folder in packages)]

@@ -13,7 +13,6 @@ import importlib
 import multiprocessing
 import os
 import tempfile
-import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, wait
@@ -26,7 +25,7 @@ import psutil
 import tifffile
 
 import unspool
-from benchmarks.measure import gpu_memory, save, seconds, spread
+from benchmarks.measure import gpu_memory, sampling, save, seconds, spread
 from unspool.devices import array_module, gpu_count, to_host
 
 LAYOUTS: dict[str, dict[str, Any]] = {
@@ -93,19 +92,8 @@ def memory_gauge(device: str) -> Callable[[], int]:
 
 
 def result_and_peak(work: Callable[[], Any], gauge: Callable[[], int]) -> tuple[Any, int]:
-    readings, done = [gauge()], threading.Event()
-
-    def watch() -> None:
-        while not done.wait(0.005):
-            readings.append(gauge())
-
-    watcher = threading.Thread(target=watch)
-    watcher.start()
-    try:
+    with sampling(gauge, 0.005) as readings:
         return work(), max(*readings, gauge())
-    finally:
-        done.set()
-        watcher.join()
 
 
 def release_pools(device: str, reader: str) -> None:

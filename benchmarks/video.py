@@ -12,21 +12,18 @@ import io
 import logging
 import os
 import tempfile
-import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import av
 import numpy as np
-import psutil
 import skimage.data
 
-from benchmarks.measure import gpu_memory, save, seconds, spread
+from benchmarks.measure import megabytes, sampling, save, seconds, spread
 from unspool import read_frames
 from unspool.devices import array_module, resolve_device, to_host
 from unspool.outputs import atomic_output
@@ -149,29 +146,6 @@ def nvdec_percent(device: str) -> float:
     return _nvml()[0].nvmlDeviceGetDecoderUtilization(_nvml()[1])[0] if device == "gpu" else 0
 
 
-def megabytes(device: str) -> tuple[float, float]:
-    """In use on the host and on the GPU."""
-    gpu = gpu_memory() if device == "gpu" else 0
-    return round(psutil.Process().memory_info().rss / 1e6, 1), round(gpu / 1e6, 1)
-
-
-@contextmanager
-def sampling(probe: Callable[[], Any], interval: float) -> Iterator[list[Any]]:
-    samples, done = [probe()], threading.Event()
-
-    def watch() -> None:
-        while not done.wait(interval):
-            samples.append(probe())
-
-    watcher = threading.Thread(target=watch)
-    watcher.start()
-    try:
-        yield samples
-    finally:
-        done.set()
-        watcher.join()
-
-
 def record(results: Results, name: str, case: Callable[..., dict[str, Any]], *arguments: Any) -> None:
     """Run one case and print it. One that fails does not stop the others."""
     try:
@@ -218,9 +192,8 @@ def agreement(clips: list[bytes], device: str) -> dict[str, Any]:
 
 
 def speed(results: Results, args: argparse.Namespace, b_frames: int = 3) -> None:
-    ours = f"unspool, {args.device}"
     readers = {
-        ours: lambda: functools.partial(read_frames, device=args.device),
+        f"unspool, {args.device}": lambda: functools.partial(read_frames, device=args.device),
         f"PyAV, {PEER_THREADS} threads": pyav_reader,
     }
     if args.device == "gpu":  # DALI has no H.264 decoder for the CPU.
@@ -229,7 +202,7 @@ def speed(results: Results, args: argparse.Namespace, b_frames: int = 3) -> None
         readers["unspool, cpu"] = lambda: functools.partial(read_frames, device="cpu")
     clips = make_clips(args.clips, args.height, b_frames)
     for name, make in readers.items():
-        record(results, name, throughput, make, clips, args.device, args.seconds if name == ours else args.seconds / 4)
+        record(results, name, throughput, make, clips, args.device, args.seconds)
     record(results, "check", agreement, clips, args.device)
 
 
@@ -293,7 +266,7 @@ def main() -> None:
     parser.add_argument("--device", default="auto", type=resolve_device)
     parser.add_argument("--clips", type=int, default=24)
     parser.add_argument("--height", type=int, default=720)
-    parser.add_argument("--seconds", type=float, default=1.2, help="how long to time read_frames; peers get a quarter")
+    parser.add_argument("--seconds", type=float, default=2, help="how long to time each reader")
     parser.add_argument("--long-seconds", type=int, default=600)
     parser.add_argument("--batches", type=int, default=1000)
     parser.add_argument("--soak-clips", type=int, default=2, help="the most clips in one of the soak's batches")
