@@ -104,7 +104,7 @@ def sweep(
     with tempfile.TemporaryDirectory() as scratch, tritonclient.grpc.InferenceServerClient(server.grpc) as triton:
         call = functools.partial(infer, triton, model, inputs)
         output_bytes = max(array.nbytes for array in call().values())
-        latency = min(seconds(call, runs=2, warmup=0))
+        latency = min(seconds(call, runs=4, warmup=0))  # Each instance's first request is slow, and there may be four.
         common = [program, *data_options(inputs, Path(scratch)), "--stability-percentage=999"]
         for transport, concurrency in loads:
             window = round(1000 * max(duration / 3, latency * (concurrency + 0.5)))  # It takes three.
