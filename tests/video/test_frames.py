@@ -1,5 +1,6 @@
 import io
 import json
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import av
@@ -8,7 +9,7 @@ import pytest
 from PIL import Image
 
 from tests.video.clips import COLOURS, HEIGHT, WIDTH, assert_close, encode, numbers, played, remux, with_edits
-from unspool import read_frames
+from unspool import InputError, read_frames
 from unspool.devices import array_module, to_host
 from unspool.video import ClipInfo, describe_clip, reader, timeline
 
@@ -275,6 +276,22 @@ def test_concurrent_calls(device):
         batches = pool.map(lambda index: read_frames(clips, [[index, 39 - index]] * 3, device=device), range(18))
         for index, batch in enumerate(batches):
             assert [numbers(frames) for frames in batch] == [[index, 39 - index]] * 3
+
+
+@pytest.mark.parametrize("codec", ["libx264", "libx265"])
+def test_short_clips_are_opened_in_turn_but_decoded_at_once(codec, monkeypatch):
+    clip, both, frames = encode(codec), threading.Barrier(2, timeout=30), reader.Reader._frames
+    with pytest.raises(InputError):
+        describe_clip(clip[:40])  # A failure must give up its turn too.
+    describe_clip(clip)  # From now on, an H.264 clip with these headers is opened without decoding.
+
+    def meet_and_decode(self, packets):
+        both.wait()
+        return frames(self, packets)
+
+    monkeypatch.setattr(reader.Reader, "_frames", meet_and_decode)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 1})
+    assert [numbers(batch) for batch in read_frames([clip] * 2, [[3], [7]], device="cpu")] == [[3], [7]]
 
 
 def test_every_demuxer_is_closed_because_pyav_leaks_those_that_are_not(monkeypatch):

@@ -17,6 +17,7 @@ from unspool.video.appearance import Appearance, read_appearance
 from unspool.video.reader import Packet, Reader
 from unspool.video.timeline import REORDER_LIMIT, Timeline, read_timeline
 from unspool.video.truncation import is_truncated
+from unspool.video.turns import Turn
 
 # Surveying a long file costs more than decoding a few of its frames, so the last few surveys are remembered.
 LONG_CLIP_PACKETS = 1000
@@ -122,13 +123,18 @@ class Clip:
 @contextmanager
 def open_clip(source: Source, name: str, like: Clip | None = None) -> Iterator[Clip]:
     """Open a clip, or a second view of `like` for another thread. FFmpeg's errors inside the block name the clip."""
+    turn = Turn()
     try:
-        with Reader(source, name) as reader:
-            yield Clip(reader, (like.appearance, like.timeline) if like else None)
+        with Reader(source, name, turn) as reader:
+            clip = Clip(reader, (like.appearance, like.timeline) if like else None)
+            turn.end()
+            yield clip
     except av.FFmpegError as error:
         if isinstance(error, MemoryError):
             raise
         raise InputError(f"{name} is truncated or damaged ({error.strerror}). Copy or encode it again.") from error
+    finally:
+        turn.end()
 
 
 def _survey(reader: Reader) -> tuple[Appearance, Timeline]:

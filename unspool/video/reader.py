@@ -15,6 +15,7 @@ from unspool.errors import InputError
 from unspool.limits import check_limit, limit
 from unspool.sources import Source, source_bytes
 from unspool.video.bitstream import NAL_CODECS, NalSyntax
+from unspool.video.turns import Turn
 
 # Playlists are left out: they would make FFmpeg open whatever files and URLs they name.
 CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,mxf,nut,ivf,obu,h264,hevc,m4v,mpegvideo,yuv4mpegpipe,gif,dv"
@@ -36,8 +37,8 @@ class SeekTable(NamedTuple):
 
 
 class Reader:
-    def __init__(self, source: Source, name: str) -> None:
-        self.name = name
+    def __init__(self, source: Source, name: str, turn: Turn) -> None:
+        self.name, self._turn = name, turn
         self.path = Path(source) if isinstance(source, str | os.PathLike) and Path(source).is_file() else None
         self.source: Source = _small_file(self.path) if self.path else source_bytes(source, name)
         self.in_memory = not isinstance(self.source, Path)
@@ -46,6 +47,10 @@ class Reader:
         self._kept_bytes = 0
         self._may_be_spoiled = False
         self._demuxing = contextlib.ExitStack()
+        contents = source_bytes(self.source, name).data if self.in_memory else b""
+        self._is_mp4_in_memory = contents[4:8] == b"ftyp"
+        if self._is_mp4_in_memory and len(contents) <= SMALL_FILE_BYTES:
+            turn.begin()
         self._open()
         self.container_name = self._container.format.name.partition(",")[0]
         self.codec = self.decoder.codec.canonical_name
@@ -87,6 +92,7 @@ class Reader:
 
     def decode(self, packets: Iterable[Packet]) -> Iterator[av.VideoFrame]:
         """Decode from a clean state. Each frame's `pts` is the number of the packet it came from."""
+        self._turn.end()
         # A flush does not undo damage: H.264 keeps a broken block's coefficients and adds them to the next picture.
         if self._may_be_spoiled:
             self._reopen()
@@ -130,7 +136,7 @@ class Reader:
         tags: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
         file = self.open_file() if self.in_memory else f"file:{self.path}"
         known_format = None
-        if self.in_memory and source_bytes(self.source, self.name)[4:8].tobytes() == b"ftyp":
+        if self._is_mp4_in_memory:
             # An MP4's header says all that is needed. Guessing the format and trying decoders takes twice as long.
             known_format, options["codec_whitelist"] = "mov", "none"
         try:
