@@ -1,7 +1,9 @@
 """Clips whose frames show their own numbers."""
 
+import contextlib
 import functools
 import io
+import os
 import struct
 from fractions import Fraction
 
@@ -44,7 +46,19 @@ def numbers(frames):
     return np.packbits(bits, axis=-1).ravel().tolist()
 
 
+@contextlib.contextmanager
+def same_scheduling():
+    """As root, SVT-AV1 leaves its caller a real-time thread. Later, OpenMP's spinning would starve its own workers."""
+    policy, priority = os.sched_getscheduler(0), os.sched_getparam(0)
+    try:
+        yield
+    finally:
+        if os.sched_getscheduler(0) != policy:
+            os.sched_setscheduler(0, policy, priority)
+
+
 @functools.cache
+@same_scheduling()
 def encode(
     codec="libx264",
     container="mp4",
