@@ -7,6 +7,7 @@ import pytest
 from tests.video.clips import assert_close, encode, numbers, played, remux
 from unspool import InputError, read_frames
 from unspool.video import describe_clip
+from unspool.video.bitstream import NalSyntax
 
 
 @pytest.mark.parametrize("index", [40, -41, 2**70])
@@ -14,6 +15,11 @@ def test_index_out_of_range(index, device):
     with pytest.raises(InputError, match=f"input 1 has 40 frames, so index {index} "):
         read_frames([encode(), encode()], [[0], [3, index]], device=device)
     assert numbers(read_frames([encode()], [[3]], device=device)[0]) == [3]
+
+
+def test_the_first_bad_clip_is_named_though_another_starts_earlier():
+    with pytest.raises(InputError, match="input 1 has 40 frames, so index 41 "):
+        read_frames([encode()] * 40, [[0], [41], *[[99]] * 38], device="cpu")
 
 
 @pytest.mark.parametrize("time", [-0.1, 1.34, 1e300])
@@ -70,6 +76,17 @@ def test_damaged_frame_is_not_concealed(packet, kept, index, device, tmp_path):
     assert_close(read_frames([clip], [[3, 30]], device=device)[0], played(encode())[[3, 30]])
     with pytest.raises(InputError, match=rf"damaged\.mp4 has 40 frames, but .* frame {index} cannot"):
         read_frames([clip], [[index]], device=device)
+
+
+@pytest.mark.parametrize("place", [0, 20, 47])
+def test_a_run_of_zeros_anywhere_in_a_packet_keeps_it_from_nvdec(place):
+    syntax = NalSyntax("h264", bytes([1, 100, 0, 31, 0xFF, 0xE0, 0]))  # Lengths take four bytes.
+
+    def is_well_formed(zeros):
+        data = (50).to_bytes(4) + (b"a" * place + bytes(zeros)).ljust(50, b"a")
+        return syntax.is_well_formed(data, syntax.split(data))
+
+    assert is_well_formed(2) and not is_well_formed(3)
 
 
 def test_colour_matrix_that_cannot_be_converted(device, tmp_path):

@@ -73,7 +73,10 @@ def read_frames(
     # Threads that the batch leaves idle take distant parts of one clip.
     lanes = max(1, backend.threads // max(1, len(requests)))
     pool = _pool("clips", backend.threads, os.getpid())
-    return _gather([pool.submit(_read_clip, request, size, rotate, backend, lanes) for request in requests])
+    # A batch ends with its last clip, so those that probably take least go last.
+    order = sorted(range(len(requests)), key=lambda place: -max(requests[place].indices, default=0))
+    started = {place: pool.submit(_read_clip, requests[place], size, rotate, backend, lanes) for place in order}
+    return _gather([started[place] for place in range(len(requests))])
 
 
 class Backend(Protocol):

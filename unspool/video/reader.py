@@ -40,7 +40,9 @@ class Reader:
     def __init__(self, source: Source, name: str, turn: Turn) -> None:
         self.name, self._turn = name, turn
         self.path = Path(source) if isinstance(source, str | os.PathLike) and Path(source).is_file() else None
-        self.source: Source = _small_file(self.path) if self.path else source_bytes(source, name)
+        self.source: Source = _small_file(self.path) if self.path else source
+        if not self.path and not isinstance(source, bytes):  # BytesIO reads those without running any Python.
+            self.source = source_bytes(source, name)
         self.in_memory = not isinstance(self.source, Path)
         self.seek_table: SeekTable | None = None
         self._kept: dict[int, Packet] = {}

@@ -66,7 +66,7 @@ def _from_table(reader: Reader, appearance: Appearance) -> Timeline | None:
     if not _one_frame_a_packet(reader, appearance, sizes) or reader.codec == "vp8" or fragmented:
         return None
     keys, shown = np.flatnonzero(flags & 1), np.flatnonzero(~flags & 2)  # AVINDEX_KEYFRAME, AVINDEX_DISCARD_FRAME
-    one_piece = shown.size and sizes.all() and (np.diff(offsets) > 0).all() and (np.diff(dts) > 0).all()
+    one_piece = shown.size and sizes.all() and _rises(offsets) and _rises(dts)
     if not one_piece or not keys.size or keys[0] != 0:
         return None
     head = list(reader.packets(0, 1, keep=True))
@@ -92,15 +92,14 @@ def _from_packets(reader: Reader, appearance: Appearance) -> Timeline | None:
     if reader.syntax and reader.container_name not in CONTAINERS_WITH_DISPLAY_TIMES:
         return None
     rows = []
-    for packet in reader.packets(keep=True):
-        data = packet.data
+    for number, time, data in reader.packets(keep=True):
         if data.is_corrupt and reader.container_name != "mpegts":  # There it also marks where recordings were joined.
-            raise InputError(f"{reader.name} is truncated or damaged at packet {packet.number}. Copy the file again.")
-        if packet.pts is None or data.is_corrupt:
+            raise InputError(f"{reader.name} is truncated or damaged at packet {number}. Copy the file again.")
+        if time is None or data.is_corrupt:
             return None
         visible = not data.is_discard and not is_hidden(reader.codec, memoryview(data))
-        earliest = packet.pts if data.dts is None else min(packet.pts, data.dts)
-        rows.append((packet.pts, earliest, data.pos or 0, data.size, data.duration or 0, data.is_keyframe, visible))
+        earliest = time if data.dts is None else min(time, data.dts)
+        rows.append((time, earliest, data.pos or 0, data.size, data.duration or 0, data.is_keyframe, visible))
     pts, targets, offsets, sizes, durations, is_key, is_shown = np.array(rows, np.int64).T
     if not _one_frame_a_packet(reader, appearance, sizes):
         return None
@@ -112,9 +111,9 @@ def _from_packets(reader: Reader, appearance: Appearance) -> Timeline | None:
     if reader.syntax:
         shown = shown[np.argsort(pts[shown], kind="stable")]
         # Joined recordings repeat or restart their timestamps.
-        if (np.diff(pts[shown]) == 0).any() or (np.diff(pts[keys[is_shown[keys] > 0]]) < 0).any():
+        if not (_rises(pts[shown]) and _rises(pts[keys[is_shown[keys] > 0]])):
             return None
-    table = SeekTable(keys, offsets[keys] if (np.diff(offsets) > 0).all() else offsets[:0], targets[keys])
+    table = SeekTable(keys, offsets[keys] if _rises(offsets) else offsets[:0], targets[keys])
     recorded = durations[shown[-1]] if shown.size else 0
     if reader.container_name == "mov" and shown.size and reader.stream.frames == pts.size:
         # An MP4's durations are in decoding order, so the last frame's is what remains of the clip's.
@@ -126,11 +125,11 @@ def _settle_head(reader: Reader, appearance: Appearance, pts: np.ndarray, is_sho
     """Decode the first frames if they are in doubt. Hide those that a cut lost; say whether `pts` is their order."""
     last = min(key + 2 * REORDER_LIMIT, pts.size - 1)
     leading = [number for number in range(key, last + 1) if pts[number] < pts[key]]
-    if not leading and not ((np.diff(pts) > 0).all() and _may_reorder(reader, appearance)):
+    if not leading and not (_rises(pts) and _may_reorder(reader, appearance)):
         return True
     decoded = [frame.pts for frame in reader.decode(reader.packets(key, last))]
     is_shown[[number for number in leading if number not in decoded]] = 0
-    return bool((np.diff(pts[decoded]) > 0).all())
+    return _rises(pts[decoded])
 
 
 def _from_decoder(reader: Reader) -> Timeline:
@@ -138,7 +137,7 @@ def _from_decoder(reader: Reader) -> Timeline:
     stamps = [packet.data.dts if packet.pts is None else packet.pts for packet in reader.packets()]
     shown = np.array([frame.pts or 0 for frame in reader.decode(reader.packets(key))], np.int64)
     ticks = np.sort(np.array([stamps[number] or 0 for number in shown], np.float64))
-    if not (np.diff(ticks) > 0).all():
+    if not _rises(ticks):
         rate = reader.stream.guessed_rate or reader.stream.average_rate or 25
         ticks = np.arange(shown.size) / (float(rate) * reader.seconds_a_tick)
     none = np.empty(0, np.int64)
@@ -158,6 +157,10 @@ def _may_reorder(reader: Reader, appearance: Appearance) -> bool:
         return appearance.reordered
     head = reader.packets(0, 2 * REORDER_LIMIT, keep=True)
     return any(syntax.is_b_frame(syntax.split(bytes(packet.data))) for packet in head)
+
+
+def _rises(values: np.ndarray) -> bool:
+    return bool((values[1:] > values[:-1]).all())
 
 
 def _last_duration(ticks: np.ndarray, recorded: float) -> float:
