@@ -111,3 +111,16 @@ def test_open_gop_from_any_keyframe(codec, fresh, caplog):
 def test_clips_of_one_size_that_need_more_reference_frames(decoders_used):
     for params in ("ref=1:bframes=0", "ref=16:keyint=40"):
         assert decoders_used(encode(params=params)) == {"clip: decoded on NVDEC"}
+
+
+@pytest.mark.parametrize("codec", ["libx264", "libx265"])
+def test_runs_that_end_at_the_end_of_a_call_or_beside_it(codec, caplog):
+    from unspool.video.nvdec import PICTURES_A_CALL
+
+    clip = encode(codec, count=3 * PICTURES_A_CALL, params="keyint=250:bframes=0")
+    expected = played(clip)
+    caplog.set_level(logging.INFO, "unspool.video")
+    for length in (1, PICTURES_A_CALL - 1, PICTURES_A_CALL, PICTURES_A_CALL + 1, 2 * PICTURES_A_CALL, 2):
+        row = list(range(length))
+        assert_close(read_frames([clip], [row], device="gpu")[0], expected[row])
+    assert not caplog.messages

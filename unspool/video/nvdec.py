@@ -25,6 +25,7 @@ IDLE_PIXELS = 32 * 1920 * 1080  # A session holds about twenty frames, and those
 # Each call to the decoder ends in a wait for the GIL, so one call takes several pictures where start codes part them.
 PICTURES_A_CALL = 32
 PIXELS_A_CALL = 32 * 1280 * 720
+END_OF_STREAM = 1  # CUVID_PKT_ENDOFSTREAM, which flushes and resets
 END_OF_PICTURE = 8  # CUVID_PKT_ENDOFPICTURE
 
 Picture = tuple[bytes, tuple[int, int] | None]  # data, and (display time, label) if it is sure to give a frame
@@ -117,12 +118,14 @@ class Session:
         form, pictures = self.format, iter(pictures)
         fitting = min(PICTURES_A_CALL, PIXELS_A_CALL // (form.height * form.width))
         count = max(1, fitting) if form.codec in NAL_CODECS and not form.one_by_one else 1
-        groups = iter(lambda: list(itertools.islice(pictures, count)), [])
-        for group in itertools.chain(groups, [[]]):  # An empty packet flushes and resets.
+        is_last = False
+        while not is_last:
+            group = list(itertools.islice(pictures, count))
+            is_last = len(group) < count
             for _, identity in group:
                 if identity is not None:
                     heapq.heappush(waiting, identity)
-            frames = self._feed(b"".join([data for data, _ in group]))
+            frames = self._feed(b"".join([data for data, _ in group]), is_last)
             if form.one_by_one and group and not waiting:
                 continue
             if len(frames) > len(waiting):
@@ -132,7 +135,7 @@ class Session:
             for frame in frames:
                 if (label := heapq.heappop(waiting)[1]) in wanted:
                     yield label, frame.GetPtrToPlane(0)
-            if waiting and (form.one_by_one or not group):
+            if waiting and (form.one_by_one or is_last):
                 raise Unsuitable("NVDEC left out frames")
 
     def holds(self, surface: int, samples: np.ndarray) -> bool:
@@ -147,11 +150,11 @@ class Session:
         self.stream.synchronize()
         del self._decoder  # before its stream
 
-    def _feed(self, data: bytes) -> list[Any]:
+    def _feed(self, data: bytes, is_last: bool) -> list[Any]:
         # The packet only borrows the address. The parser has copied the bytes by the time Decode returns.
         self._packet.bsl_data = np.frombuffer(data, np.uint8).ctypes.data if data else 0
         self._packet.bsl = len(data)
-        self._packet.decode_flag = END_OF_PICTURE if data and self.format.one_by_one else 0
+        self._packet.decode_flag = END_OF_STREAM if is_last else END_OF_PICTURE if self.format.one_by_one else 0
         self._packet.pts = self._packet.pts % 2**30 + 1
         with _library_errors():
             return self._decoder.Decode(self._packet)
