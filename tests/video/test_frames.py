@@ -11,7 +11,7 @@ from PIL import Image
 from tests.video.clips import COLOURS, HEIGHT, WIDTH, assert_close, encode, numbers, played, remux, with_edits
 from unspool import InputError, read_frames
 from unspool.devices import array_module, to_host
-from unspool.video import ClipInfo, clip_file, describe_clip, reader, timeline
+from unspool.video import ClipInfo, describe_clip, reader, timeline
 
 KINDS = {
     "h264": lambda: encode(),
@@ -257,7 +257,7 @@ def test_only_the_groups_with_wanted_frames_are_read(device, monkeypatch):
 @pytest.mark.parametrize("kind", ["h264 open GOP", "h264 in MPEG-TS", "hevc in Matroska", "h264 in AVI", "vp9"])
 def test_clips_too_large_to_keep_are_read_again(kind, device, monkeypatch, tmp_path):
     monkeypatch.setattr(reader, "KEPT_BYTES", 0)
-    monkeypatch.setattr(clip_file, "SMALL_FILE_BYTES", 0)
+    monkeypatch.setattr(reader, "SMALL_FILE_BYTES", 0)
     (path := tmp_path / "klip: 50%d ü").write_bytes(KINDS[kind]())
     assert assert_plays_the_same(path, device) == list(range(40))
 
@@ -282,7 +282,7 @@ def test_concurrent_calls(device):
 def test_short_clips_are_opened_in_turn_but_decoded_at_once(codec, monkeypatch):
     clip, both, frames = encode(codec), threading.Barrier(2, timeout=30), reader.Reader._frames
     with pytest.raises(InputError):
-        read_frames([clip[:40]], [[0]], device="cpu")  # A failure must give up its turn too.
+        describe_clip(clip[:40])  # A failure must give up its turn too.
     describe_clip(clip)  # From now on, an H.264 clip with these headers is opened without decoding.
 
     def meet_and_decode(self, packets):

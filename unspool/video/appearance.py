@@ -97,12 +97,13 @@ def _describe(frame: av.VideoFrame, reader: Reader, keyframe: bytes) -> Appearan
 
 
 def _decode_alone(reader: Reader, data: bytes) -> Iterator[av.VideoFrame]:
-    conceal = True
     if reader.syntax and reader.codec == "h264":
-        data, conceal = reader.syntax.headers_only(data), False  # Filling in the rest would take ten times as long.
+        data = reader.syntax.headers_only(data)
+        # Concealing the missing pixels would take ten times as long. This decoder is not used again.
+        reader.decoder.options |= {"ec": "0"}
     copy = av.Packet(len(data))  # It has no discard flag, so it gives a frame even where an edit list hides it.
     copy.update(data)
-    return reader.decode([Packet(0, 0, copy)], conceal=conceal)
+    return reader.decode([Packet(0, 0, copy)])
 
 
 def _orientation(display_matrix: bytes) -> Orientation | None:

@@ -2,9 +2,8 @@
 
 import functools
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
@@ -14,11 +13,8 @@ from unspool.sources import Source, source_name
 from unspool.video import software
 from unspool.video.appearance import Orientation
 from unspool.video.canvas import Canvas
-from unspool.video.clip import Clip, Run, named_errors, open_clip
-from unspool.video.clip_file import ClipFile
-from unspool.video.reader import Reader
+from unspool.video.clip import Clip, Run, open_clip
 from unspool.video.request import Request, check_requests, check_size
-from unspool.video.turns import in_turn
 
 T = TypeVar("T")
 
@@ -34,7 +30,7 @@ class ClipInfo:
 
 def describe_clip(source: Source, name: str | None = None) -> ClipInfo:
     """Describe a clip, as `read_frames` would return it. For MP4, Matroska and WebM this decodes one frame."""
-    with open_clip(ClipFile(source, name or source_name(source))) as clip:
+    with open_clip(source, name or source_name(source)) as clip:
         return ClipInfo(clip.frame_count, *_shown_size(clip, clip.appearance.orientation or Orientation()))
 
 
@@ -87,9 +83,7 @@ class Backend(Protocol):
     threads: int
 
     def canvas(self, frames: list[int], size: tuple[int, int], orientation: Orientation) -> Canvas: ...
-
-    def prepare(self, clip: Clip, run: Run, canvas: Any) -> Callable[[], None]:
-        """Do the quick part of decoding a run, and return the rest."""
+    def decode(self, clip: Clip, runs: list[Run], canvas: Any) -> None: ...
 
 
 class CpuBackend:
@@ -99,49 +93,32 @@ class CpuBackend:
     def canvas(self, frames: list[int], size: tuple[int, int], orientation: Orientation) -> Canvas:
         return Canvas(frames, size, orientation)
 
-    def prepare(self, clip: Clip, run: Run, canvas: Canvas) -> Callable[[], None]:
-        return functools.partial(software.decode_run, clip, run, canvas.put)
+    def decode(self, clip: Clip, runs: list[Run], canvas: Canvas) -> None:
+        for run in runs:
+            software.decode_run(clip, run, canvas.put)
 
 
 def _read_clip(request: Request, size: tuple[int, int] | None, rotate: bool, backend: Backend, lanes: int) -> Array:
-    file = ClipFile(request.source, request.name)
-    with named_errors(file.name), ExitStack() as cleanup:
-        readers: list[Reader] = []  # If `prepare` starts again, it goes on with the one that it opened.
-
-        def prepare() -> tuple[Clip, list[Run], Canvas, list[Callable[[], None]]]:
-            if not readers:
-                readers.append(cleanup.enter_context(Reader(file)))
-            clip = Clip(readers[0])
-            runs, canvas = _plan(clip, request, size, rotate, backend)
-            return clip, runs, canvas, [backend.prepare(clip, run, canvas) for run in runs[::lanes]]
-
-        clip, runs, canvas, first_lane = in_turn(prepare) if file.is_small_mp4 else prepare()
+    with open_clip(request.source, request.name) as clip:
+        frames = [_frame_number(clip, index) for index in request.indices] or list(map(clip.frame_at, request.seconds))
+        orientation = clip.appearance.orientation if rotate else Orientation()
+        if orientation is None:
+            raise InputError(f"{clip.name} is to be shown at an angle that is no multiple of 90. Pass rotate=False.")
+        canvas = backend.canvas(frames, size or _shown_size(clip, orientation), orientation)
+        runs = clip.plan(sorted(set(frames)))
 
         def decode_lane(lane: int) -> None:
-            with open_clip(file, like=clip) as view:
-                for run in runs[lane::lanes]:
-                    backend.prepare(view, run, canvas)()
+            with open_clip(clip.reader.source, clip.name, like=clip) as view:
+                backend.decode(view, runs[lane::lanes], canvas)
 
         pool = _pool("lanes", backend.threads, os.getpid())
         others = [pool.submit(decode_lane, lane) for lane in range(1, min(lanes, len(runs)))]
         try:
-            for decode in first_lane:
-                decode()
+            backend.decode(clip, runs[::lanes], canvas)
         finally:
             wait(others)
         _gather(others)
         return canvas.array
-
-
-def _plan(
-    clip: Clip, request: Request, size: tuple[int, int] | None, rotate: bool, backend: Backend
-) -> tuple[list[Run], Canvas]:
-    frames = [_frame_number(clip, index) for index in request.indices] or list(map(clip.frame_at, request.seconds))
-    orientation = clip.appearance.orientation if rotate else Orientation()
-    if orientation is None:
-        raise InputError(f"{clip.name} is to be shown at an angle that is no multiple of 90. Pass rotate=False.")
-    canvas = backend.canvas(frames, size or _shown_size(clip, orientation), orientation)
-    return clip.plan(sorted(set(frames))), canvas
 
 
 def _frame_number(clip: Clip, index: int) -> int:

@@ -12,11 +12,12 @@ import av
 import numpy as np
 
 from unspool.errors import InputError
+from unspool.sources import Source
 from unspool.video.appearance import Appearance, read_appearance
-from unspool.video.clip_file import ClipFile
 from unspool.video.reader import Packet, Reader
 from unspool.video.timeline import REORDER_LIMIT, Timeline, read_timeline
 from unspool.video.truncation import is_truncated
+from unspool.video.turns import Turn
 
 # Surveying a long file costs more than decoding a few of its frames, so the last few surveys are remembered.
 LONG_CLIP_PACKETS = 1000
@@ -120,30 +121,29 @@ class Clip:
 
 
 @contextmanager
-def open_clip(file: ClipFile, like: Clip | None = None) -> Iterator[Clip]:
-    """Open a clip, or a second view of `like` for another thread."""
-    with named_errors(file.name), Reader(file) as reader:
-        yield Clip(reader, (like.appearance, like.timeline) if like else None)
-
-
-@contextmanager
-def named_errors(name: str) -> Iterator[None]:
-    """FFmpeg's errors inside the block name the clip."""
+def open_clip(source: Source, name: str, like: Clip | None = None) -> Iterator[Clip]:
+    """Open a clip, or a second view of `like` for another thread. FFmpeg's errors inside the block name the clip."""
+    turn = Turn()
     try:
-        yield
+        with Reader(source, name, turn) as reader:
+            clip = Clip(reader, (like.appearance, like.timeline) if like else None)
+            turn.end()
+            yield clip
     except av.FFmpegError as error:
         if isinstance(error, MemoryError):
             raise
         raise InputError(f"{name} is truncated or damaged ({error.strerror}). Copy or encode it again.") from error
+    finally:
+        turn.end()
 
 
 def _survey(reader: Reader) -> tuple[Appearance, Timeline]:
-    identity = _file_identity(reader.file.path.stat()) if reader.file.path else ()
+    identity = _file_identity(reader.path.stat()) if reader.path else ()
     with _surveys_lock:
         if identity in _surveys:
             _surveys.move_to_end(identity)
             return _surveys[identity]
-    with reader.file.open() as file:
+    with reader.open_file() as file:
         if is_truncated(file, reader.container_name):
             raise reader.truncated()
     appearance = read_appearance(reader)

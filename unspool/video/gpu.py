@@ -1,10 +1,9 @@
 """Decoding to GPU memory: on NVDEC where it gives the right pixels, and otherwise on the CPU."""
 
-import contextlib
 import functools
 import logging
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import av
 import cupy
@@ -23,10 +22,8 @@ from unspool.video.truncation import records_packet_lengths
 
 log = logging.getLogger("unspool.video")
 
-THREADS_AN_ENGINE = 2  # One hands over its frames while the engine works for the other.
+THREADS_AN_ENGINE = 2  # One parses and converts while the engine works for the other.
 UPRIGHT = Orientation()
-
-ParsedRun = tuple[Format, list[Picture]]
 
 
 class DeviceCanvas(Canvas):
@@ -64,24 +61,17 @@ class GpuBackend:
         with self._stream:
             return DeviceCanvas(frames, size, orientation)
 
-    def prepare(self, clip: Clip, run: Run, canvas: DeviceCanvas) -> Callable[[], None]:
-        parsed = None
-        if clip.reader.file.is_small_mp4:  # Any other clip's packets are read as the decoder takes them.
-            with contextlib.suppress(Unsuitable):  # `_decode` meets it again, and falls back.
-                form = _format(self._gpu, clip, run)
-                parsed = form, list(_pictures(form, clip, run))
-        return functools.partial(self._decode, clip, run, canvas, parsed)
-
-    def _decode(self, clip: Clip, run: Run, canvas: DeviceCanvas, parsed: ParsedRun | None) -> None:
+    def decode(self, clip: Clip, runs: list[Run], canvas: DeviceCanvas) -> None:
         cupy.cuda.runtime.setDevice(self._gpu)
-        try:
-            nvdec.POOL.with_room(functools.partial(_decode_on_nvdec, self._gpu, clip, run, canvas, parsed))
-            log.debug("%s: decoded on NVDEC", clip.name)
-        except Unsuitable as reason:
-            log.info("%s: decoding on the CPU, because %s", clip.name, str(reason))
-            with self._stream:
-                software.decode_run(clip, run, canvas.put)
-            self._stream.synchronize()
+        for run in runs:
+            try:
+                nvdec.POOL.with_room(functools.partial(_decode_on_nvdec, self._gpu, clip, run, canvas))
+                log.debug("%s: decoded on NVDEC", clip.name)
+            except Unsuitable as reason:
+                log.info("%s: decoding on the CPU, because %s", clip.name, str(reason))
+                with self._stream:
+                    software.decode_run(clip, run, canvas.put)
+                self._stream.synchronize()
 
 
 class _Trial:
@@ -97,8 +87,8 @@ def _trial(form: Format) -> _Trial:
     return _Trial()
 
 
-def _decode_on_nvdec(gpu: int, clip: Clip, run: Run, canvas: DeviceCanvas, parsed: ParsedRun | None) -> None:
-    form = parsed[0] if parsed else _format(gpu, clip, run)
+def _decode_on_nvdec(gpu: int, clip: Clip, run: Run, canvas: DeviceCanvas) -> None:
+    form = _format(gpu, clip, run)
     nvdec.check_supported(form)
     trial = _trial(form)
     with trial.lock:
@@ -109,7 +99,7 @@ def _decode_on_nvdec(gpu: int, clip: Clip, run: Run, canvas: DeviceCanvas, parse
     matrix = _rgb_matrix(gpu, form.layout, clip.appearance.matrix, clip.appearance.full_range)
     with nvdec.POOL.borrow(form) as session:
         session.stream.wait_event(canvas.ready)
-        for number, surface in session.decode(parsed[1] if parsed else _pictures(form, clip, run), run.wanted):
+        for number, surface in session.decode(_pictures(form, clip, run), run.wanted):
             slot = canvas.only_slot(run.wanted[number], (form.height, form.width))
             rgb = session.rgb if slot is None else slot
             kernels.yuv_to_rgb(surface, form.layout.sample_bytes, form.layout.subsampled, matrix, rgb)

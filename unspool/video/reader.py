@@ -1,23 +1,27 @@
 """One open clip: its packets by number, and FFmpeg's decoder for them."""
 
 import contextlib
+import io
 import itertools
+import os
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple, Self
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple, Self, cast
 
 import av
 import numpy as np
 
 from unspool.errors import InputError
 from unspool.limits import check_limit, limit
+from unspool.sources import Source, source_bytes
 from unspool.video.bitstream import NAL_CODECS, NalSyntax
-from unspool.video.clip_file import ClipFile
-from unspool.video.turns import leave_turn
+from unspool.video.turns import Turn
 
 # Playlists are left out: they would make FFmpeg open whatever files and URLs they name.
 CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,mxf,nut,ivf,obu,h264,hevc,m4v,mpegvideo,yuv4mpegpipe,gif,dv"
 KEPT_BYTES = 8 << 20  # of packets that were read for their timestamps and will be decoded next
 READ_BYTES = 256 << 10
+SMALL_FILE_BYTES = 2 << 20
 
 
 class Packet(NamedTuple):
@@ -33,13 +37,22 @@ class SeekTable(NamedTuple):
 
 
 class Reader:
-    def __init__(self, file: ClipFile) -> None:
-        self.file, self.name = file, file.name
+    def __init__(self, source: Source, name: str, turn: Turn) -> None:
+        self.name, self._turn = name, turn
+        self.path = Path(source) if isinstance(source, str | os.PathLike) and Path(source).is_file() else None
+        self.source: Source = _small_file(self.path) if self.path else source
+        if not self.path and not isinstance(source, bytes):  # BytesIO reads those without running any Python.
+            self.source = source_bytes(source, name)
+        self.in_memory = not isinstance(self.source, Path)
         self.seek_table: SeekTable | None = None
         self._kept: dict[int, Packet] = {}
         self._kept_bytes = 0
         self._may_be_spoiled = False
         self._demuxing = contextlib.ExitStack()
+        contents = source_bytes(self.source, name).data if self.in_memory else b""
+        self._is_mp4_in_memory = contents[4:8] == b"ftyp"
+        if self._is_mp4_in_memory and len(contents) <= SMALL_FILE_BYTES:
+            turn.begin()
         self._open()
         self.container_name = self._container.format.name.partition(",")[0]
         self.codec = self.decoder.codec.canonical_name
@@ -52,6 +65,13 @@ class Reader:
 
     def __exit__(self, *_: object) -> None:
         self._close()
+
+    def open_file(self) -> BinaryIO:
+        if isinstance(self.source, Path):
+            return self.source.open("rb")
+        if isinstance(self.source, bytes):
+            return io.BytesIO(self.source)
+        return cast(BinaryIO, _MemoryFile(source_bytes(self.source, self.name)))
 
     def truncated(self) -> InputError:
         count = f" of the {self.stream.frames} frames that its header lists" if self.stream.frames else ""
@@ -72,19 +92,17 @@ class Reader:
             yield packet
             packet = None if packet.number == last else self._read(packet.number + 1)
 
-    def decode(self, packets: Iterable[Packet], *, conceal: bool = True) -> Iterator[av.VideoFrame]:
+    def decode(self, packets: Iterable[Packet]) -> Iterator[av.VideoFrame]:
         """Decode from a clean state. Each frame's `pts` is the number of the packet it came from."""
-        leave_turn()
+        self._turn.end()
         # A flush does not undo damage: H.264 keeps a broken block's coefficients and adds them to the next picture.
         if self._may_be_spoiled:
             self._reopen()
-        if not conceal:
-            self.decoder.options |= {"ec": "0"}
         self._may_be_spoiled, damaged = True, False
         for frame in self._frames(packets):
             damaged |= frame.is_corrupt
             yield frame
-        self._may_be_spoiled = damaged or not conceal
+        self._may_be_spoiled = damaged
 
     def _frames(self, packets: Iterable[Packet]) -> Iterator[av.VideoFrame]:
         decoder, offset = self.decoder, -1
@@ -118,9 +136,9 @@ class Reader:
         options = {"format_whitelist": CONTAINERS, "protocol_whitelist": "file", "skip_frame": "all"}
         # PyAV 19 stopped refusing tags that are not UTF-8, and dropped the option.
         tags: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
-        file = self.file.open() if self.file.in_memory else f"file:{self.file.path}"
+        file = self.open_file() if self.in_memory else f"file:{self.path}"
         known_format = None
-        if self.file.is_mp4_in_memory:
+        if self._is_mp4_in_memory:
             # An MP4's header says all that is needed. Guessing the format and trying decoders takes twice as long.
             known_format, options["codec_whitelist"] = "mov", "none"
         try:
@@ -181,3 +199,33 @@ class Reader:
             return False
         self._demuxed, self._next = itertools.chain([found], demuxed), key
         return True
+
+
+def _small_file(path: Path) -> Source:
+    """The contents of a small file, for one read in place of many. Any other stays a path."""
+    with contextlib.suppress(OSError):  # Opening it again reports the error.
+        if path.stat().st_size <= SMALL_FILE_BYTES:
+            return path.read_bytes()
+    return path
+
+
+class _MemoryFile(io.RawIOBase):
+    """Unlike BytesIO, it does not copy an array."""
+
+    def __init__(self, data: np.ndarray) -> None:
+        self._data, self._offset = data.data, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def read(self, size: int = -1) -> bytes:
+        chunk = bytes(self._data[self._offset : None if size < 0 else self._offset + size])
+        self._offset += len(chunk)
+        return chunk
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._offset = max(0, offset + (0, self._offset, len(self._data))[whence])
+        return self._offset

@@ -10,6 +10,7 @@ from typing import Literal
 import numpy as np
 
 from unspool.errors import InputError
+from unspool.sources import source_bytes
 from unspool.video.appearance import Appearance
 from unspool.video.bitstream import is_hidden
 from unspool.video.reader import KEPT_BYTES, Reader, SeekTable
@@ -58,7 +59,7 @@ def _from_table(reader: Reader, appearance: Appearance) -> Timeline | None:
             return None
         fields = map(operator.attrgetter("pos", "size", "timestamp", "flags"), reader.stream.index_entries)
         offsets, sizes, dts, flags = np.fromiter(itertools.chain.from_iterable(fields), np.int64).reshape(-1, 4).T
-    with reader.file.open() as file:
+    with reader.open_file() as file:
         fragmented = is_fragmented_mp4(file)  # Its table may list only the fragments read so far.
         if (offsets + sizes > file.seek(0, io.SEEK_END)).any():
             raise reader.truncated()
@@ -82,7 +83,7 @@ def _from_table(reader: Reader, appearance: Appearance) -> Timeline | None:
 def _is_short_and_whole(reader: Reader) -> bool:
     """Most of a short clip's packets are needed anyway, and they make its table redundant."""
     count = len(reader.stream.index_entries)
-    if not reader.file.in_memory or count > SHORT_CLIP_PACKETS or reader.file.bytes_in_memory > KEPT_BYTES:
+    if not reader.in_memory or count > SHORT_CLIP_PACKETS or source_bytes(reader.source, reader.name).size > KEPT_BYTES:
         return False
     return 0 < sum(not packet.data.is_corrupt for packet in reader.packets(0, count, keep=True)) == count
 
