@@ -18,7 +18,7 @@ from tqdm import tqdm
 from benchmarks import measure
 from benchmarks.loading_photos import add_photo_options, as_jpeg, crops_by_photo
 from unspool import Codec
-from unspool.devices import to_host
+from unspool.common.devices import to_host
 from unspool.images import read_photo
 
 MODEL = "resnet50.a1_in1k"

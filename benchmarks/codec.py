@@ -15,7 +15,7 @@ from benchmarks import codec_peers
 from benchmarks.codec_inputs import add_photos_option, distinct, megapixels, photographs
 from benchmarks.measure import gpu_memory, save, seconds, spread
 from unspool import Codec
-from unspool.devices import to_host
+from unspool.common.devices import to_host
 
 Figures = Iterator[tuple[str, Any]]
 KODAK_SIZE = (512, 768)

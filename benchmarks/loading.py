@@ -31,8 +31,8 @@ from torchvision import datasets, transforms
 from benchmarks import measure
 from benchmarks.loading_photos import add_photo_options, as_jpeg, imagenet_sized
 from unspool.codec import load_checkpoint
+from unspool.common.devices import resolve_device
 from unspool.dali import ShardSource
-from unspool.devices import resolve_device
 from unspool.images import read_photo
 from unspool.loading.codecs import shared_codec
 from unspool.loading.dataset import digest

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import psutil
 
-from unspool.devices import gpu_count
+from unspool.common.devices import gpu_count
 
 RESULTS = Path(os.environ.get("UNSPOOL_BENCH_RESULTS", Path(__file__).parent / "results"))
 LIBRARIES = (

@@ -17,7 +17,7 @@ from benchmarks.measure import check, sampling, save, seconds, spread
 from benchmarks.serving_inputs import photograph
 from benchmarks.serving_memory import host_bytes, shared_bytes
 from tests.serving.files import pillow_file, rows, send_together, tensors
-from unspool.devices import resolve_device
+from unspool.common.devices import resolve_device
 from unspool.serving.background import RunningServer, running_server
 
 BURST = 16  # fits in the queue

@@ -29,7 +29,7 @@ from benchmarks.serving_inputs import deep_tiff, photograph
 from benchmarks.video import make_clip
 from tests.serving.files import infer, rows
 from unspool import Codec, SetupError
-from unspool.devices import resolve_device
+from unspool.common.devices import resolve_device
 from unspool.serving.background import RunningServer, running_server
 from unspool.serving.repository import PUBLIC_MODELS, read_config
 

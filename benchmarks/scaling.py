@@ -25,7 +25,7 @@ from tests.oversized import oversized_calls, refusal
 from tests.pictures import psnr
 from tests.tiff.files import tiff
 from unspool import Codec, read_frames, read_tiffs
-from unspool.devices import array_module, resolve_device, to_host
+from unspool.common.devices import array_module, resolve_device, to_host
 
 CORNER = np.s_[-256:, -256:]  # An offset that overflowed would show at the end.
 

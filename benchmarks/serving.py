@@ -28,7 +28,7 @@ from benchmarks.tiff import result_and_peak
 from examples import user_model
 from tests.serving.files import infer, rows
 from unspool import Codec
-from unspool.devices import resolve_device, to_host
+from unspool.common.devices import resolve_device, to_host
 from unspool.serving.background import RunningServer, running_server
 from unspool_client import Client
 from unspool_client.regions import Region

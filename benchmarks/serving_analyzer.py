@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from unspool import SetupError
-from unspool.cache import cache_folder
+from unspool.common.cache import cache_folder
 
 HOME = cache_folder() / "perf-analyzer"
 Analyzer = tuple[str, dict[str, str]]  # the program, and the environment in which it runs

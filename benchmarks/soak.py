@@ -24,7 +24,7 @@ from benchmarks.serving_memory import gpu_gauge, heaps, host_bytes, shared_bytes
 from tests.serving.files import levels_apart, picture, tiff
 from tests.video.clips import encode, numbers
 from unspool import Codec
-from unspool.devices import resolve_device, to_host
+from unspool.common.devices import resolve_device, to_host
 from unspool.serving.background import RunningServer, running_server
 from unspool_client import Client, InputError
 

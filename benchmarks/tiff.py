@@ -26,7 +26,7 @@ import tifffile
 
 import unspool
 from benchmarks.measure import gpu_memory, sampling, save, seconds, spread
-from unspool.devices import array_module, gpu_count, to_host
+from unspool.common.devices import array_module, gpu_count, to_host
 
 LAYOUTS: dict[str, dict[str, Any]] = {
     "uncompressed": {"rowsperstrip": 16},

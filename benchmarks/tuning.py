@@ -19,7 +19,7 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from benchmarks import perf, serving_analyzer
 from benchmarks.measure import save
-from unspool.devices import resolve_device
+from unspool.common.devices import resolve_device
 from unspool.serving.background import RunningServer, running_server
 
 Edit = Callable[[Any], None]

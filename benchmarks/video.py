@@ -25,8 +25,8 @@ import skimage.data
 
 from benchmarks.measure import megabytes, sampling, save, seconds, spread
 from unspool import read_frames
-from unspool.devices import array_module, resolve_device, to_host
-from unspool.outputs import atomic_output
+from unspool.common.devices import array_module, resolve_device, to_host
+from unspool.common.outputs import atomic_output
 
 FPS = 30
 WANTED = 4

@@ -10,7 +10,7 @@ import tifffile
 from PIL import Image
 
 from unspool import SetupError
-from unspool.devices import resolve_device
+from unspool.common.devices import resolve_device
 from unspool.serving.background import running_server
 from unspool_client import Client
 

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from unspool.devices import gpu_count
+from unspool.common.devices import gpu_count
 
 SHARED_DATA = Path(os.environ.get("UNSPOOL_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
 

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import skimage.data
 
-from unspool.devices import to_host
+from unspool.common.devices import to_host
 
 
 @functools.cache

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from unspool.errors import InputError, SetupError
+from unspool.common.errors import InputError, SetupError
 
 if TYPE_CHECKING:
     from unspool.codec import Codec

@@ -4,8 +4,8 @@ import argparse
 import sys
 from collections.abc import Callable
 
-from unspool.errors import InputError, SetupError
-from unspool.outputs import FULL_DISK
+from unspool.common.errors import InputError, SetupError
+from unspool.common.outputs import FULL_DISK
 
 
 def positive(kind: Callable[[str], float]) -> Callable[[str], float]:

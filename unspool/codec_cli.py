@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 import unspool
-from unspool.devices import to_host
-from unspool.errors import InputError
-from unspool.outputs import atomic_output
+from unspool.common.devices import to_host
+from unspool.common.errors import InputError
+from unspool.common.outputs import atomic_output
 
 
 def _output(args: argparse.Namespace, suffix: str) -> Path:

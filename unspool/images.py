@@ -14,10 +14,10 @@ import numpy as np
 import tifffile
 from PIL import Image, ImageFile, UnidentifiedImageError
 
-from unspool.errors import InputError
-from unspool.limits import check_limit
-from unspool.outputs import atomic_output
-from unspool.sources import Source, source_bytes, source_name
+from unspool.common.errors import InputError
+from unspool.common.limits import check_limit
+from unspool.common.outputs import atomic_output
+from unspool.common.sources import Source, source_bytes, source_name
 from unspool.tiff.layout import SIGNATURES, damage_reported, describe_tiff
 from unspool.tiff.reading import picture_dtype, read_picture
 from unspool.tiff.storage import BufferFile

@@ -10,8 +10,9 @@ import torch
 from PIL import Image
 
 from unspool.codec import MAGIC
-from unspool.devices import Device, resolve_device
-from unspool.errors import InputError, SetupError
+from unspool.common.devices import Device, resolve_device
+from unspool.common.errors import InputError, SetupError
+from unspool.common.sources import source_bytes
 from unspool.images import read_photo, to_rgb8
 from unspool.loading.batches import BatchReader, Refused
 from unspool.loading.catalog import Location, Locations, find_shards
@@ -25,7 +26,6 @@ from unspool.loading.sampler import Schedule, choose_rank, whole_number
 from unspool.loading.samples import has_image_extension
 from unspool.loading.screening import Screen
 from unspool.loading.workers import WorkerDiedError, Workers
-from unspool.sources import source_bytes
 
 __all__ = ["Loader", "is_image_file", "load_image"]
 

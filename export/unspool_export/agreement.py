@@ -10,9 +10,9 @@ import numpy as np
 from polygraphy.json import save_json
 
 from unspool.codec import Checkpoint
-from unspool.codec.runtimes import cpu_session, tensorrt
-from unspool.devices import resolve_device
-from unspool.errors import SetupError
+from unspool.common.devices import resolve_device
+from unspool.common.errors import SetupError
+from unspool.common.runtimes import cpu_session, tensorrt
 from unspool_export.graphics import random_texture
 
 SIDE = 256

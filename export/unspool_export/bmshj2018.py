@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from unspool.codec.entropy_model import CHANNEL_MULTIPLE
-from unspool.errors import InputError
+from unspool.common.errors import InputError
 from unspool_export.layers import doubled, fold, masked, unfold
 
 PEDESTAL = 2.0**-36  # CompressAI stores sqrt(value + PEDESTAL) for GDN's parameters.

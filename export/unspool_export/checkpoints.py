@@ -14,8 +14,8 @@ from torch import Tensor
 from unspool.codec.bitstream import STEP_OCTAVE
 from unspool.codec.checkpoint import VERSION, Checkpoint, graph_weights
 from unspool.codec.entropy_model import FIXED_POINT_BITS
-from unspool.errors import InputError
-from unspool.outputs import atomic_output
+from unspool.common.errors import InputError
+from unspool.common.outputs import atomic_output
 from unspool_export import tables
 from unspool_export.graphs import export_graphs
 from unspool_export.layers import ACTIVATION_UNIT, IntegerConv, quantize_weights

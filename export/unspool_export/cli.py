@@ -4,8 +4,8 @@ import argparse
 from pathlib import Path
 
 from unspool.cli import positive, run_command
-from unspool.devices import gpu_count
-from unspool.errors import InputError, SetupError
+from unspool.common.devices import gpu_count
+from unspool.common.errors import InputError, SetupError
 
 
 def _train(args: argparse.Namespace) -> None:

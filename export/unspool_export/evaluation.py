@@ -15,9 +15,9 @@ from tqdm import tqdm
 
 from unspool.codec import Codec
 from unspool.codec.bands import value_ranges
-from unspool.devices import to_host
-from unspool.errors import InputError
-from unspool.outputs import atomic_output
+from unspool.common.devices import to_host
+from unspool.common.errors import InputError
+from unspool.common.outputs import atomic_output
 from unspool_export.folders import image_files, readable_image
 
 Point: TypeAlias = tuple[float, float]  # bits per pixel, PSNR

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from unspool.errors import InputError
+from unspool.common.errors import InputError
 from unspool.images import read_image
 
 

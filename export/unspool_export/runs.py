@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from unspool.codec import load_checkpoint
-from unspool.errors import InputError
-from unspool.outputs import atomic_output
+from unspool.common.errors import InputError
+from unspool.common.outputs import atomic_output
 from unspool_export import checkpoints, tables
 from unspool_export.crops import Crops
 from unspool_export.networks import Networks

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from unspool.errors import InputError
+from unspool.common.errors import InputError
 from unspool_export.crops import Crops
 from unspool_export.networks import Networks
 from unspool_export.objective import random_log_steps, rate_distortion

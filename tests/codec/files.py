@@ -7,7 +7,7 @@ import numpy as np
 
 from unspool.codec import bitstream
 from unspool.codec.batches import plan_batch
-from unspool.devices import to_host
+from unspool.common.devices import to_host
 
 
 def rewritten(data, tiles=None, chunks=(), **header_fields):

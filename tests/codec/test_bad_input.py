@@ -11,7 +11,7 @@ from unspool import Codec, InputError, SetupError
 from unspool.codec import load_checkpoint
 from unspool.codec.batches import plan_batch
 from unspool.codec.checkpoint import FILES, SHIPPED
-from unspool.devices import gpu_count
+from unspool.common.devices import gpu_count
 
 
 def test_every_truncation_is_named(codec, data):

@@ -6,7 +6,9 @@ import pytest
 from tests.codec.files import symbols
 from tests.pictures import largest_difference, photograph
 from unspool import Codec
-from unspool.codec import load_checkpoint, runtimes
+from unspool.codec import load_checkpoint
+from unspool.codec.learned.synthesis.shapes import synthesis_profile
+from unspool.common import runtimes
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +43,7 @@ def test_tensorrt_builds_each_graph(graph):
     if not any(map(importlib.util.find_spec, ["tensorrt", "tensorrt_rtx"])):
         pytest.skip("needs TensorRT, which `make test` installs")
     checkpoint = load_checkpoint()
-    profile = runtimes.synthesis_profile(checkpoint)
+    profile = synthesis_profile(checkpoint)
     if graph != "synthesis":
         features = (1, 64, 64, 192) if graph == "analysis" else (1, 32, 32, checkpoint.latent_channels)
         shapes = {"features": features, "inside": (1, 32, 32, 1), "log_step": (1, 1, 1, 1)}

@@ -12,7 +12,7 @@ from tests.pictures import largest_difference, photograph, psnr
 from unspool.codec import bitstream, read_header
 from unspool.codec.batches import plan_batch
 from unspool.codec.layout import Tile
-from unspool.devices import array_module, to_host
+from unspool.common.devices import array_module, to_host
 
 
 @pytest.mark.parametrize("size", [(1, 1), (1, 37), (15, 17), (64, 64), (129, 65), (515, 33), (20, 1100), (7, 6500)])

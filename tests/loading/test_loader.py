@@ -21,7 +21,7 @@ from torchvision.datasets import ImageFolder
 from tests.codec.files import rewritten
 from tests.loading import datasets
 from unspool import InputError
-from unspool.devices import to_host
+from unspool.common.devices import to_host
 from unspool.loading.codecs import shared_codec
 from unspool.torch import Loader, is_image_file, load_image
 

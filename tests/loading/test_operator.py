@@ -7,8 +7,8 @@ from nvidia.dali import fn, pipeline_def, types
 
 from tests.loading import datasets
 from unspool import InputError
+from unspool.common.devices import to_host
 from unspool.dali import ShardSource, neural_codec
-from unspool.devices import to_host
 
 SIZES = [(40, 48), (97, 33), (1, 1), (64, 130)]
 

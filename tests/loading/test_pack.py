@@ -13,7 +13,7 @@ from nvidia.dali import fn, pipeline_def
 from tests.loading import datasets
 from unspool import Codec, InputError
 from unspool.codec import read_header
-from unspool.devices import to_host
+from unspool.common.devices import to_host
 from unspool.loading import cli
 from unspool.torch import Loader
 

@@ -18,8 +18,8 @@ from nvidia.dali.types import BatchInfo
 
 from tests.loading import datasets
 from unspool import InputError
+from unspool.common.devices import gpu_count
 from unspool.dali import ShardSource
-from unspool.devices import gpu_count
 from unspool.loading import packed, spool
 from unspool.loading.sampler import Schedule
 

@@ -10,7 +10,7 @@ from torchvision.transforms import InterpolationMode, v2
 
 from tests.loading import datasets
 from unspool import InputError
-from unspool.devices import to_host
+from unspool.common.devices import to_host
 from unspool.loading import steps
 from unspool.loading.seeding import uniform
 from unspool.torch import Loader

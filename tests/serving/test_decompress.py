@@ -5,7 +5,7 @@ from tritonclient.utils import InferenceServerException
 
 from tests.pictures import largest_difference, photograph
 from tests.serving.files import infer, levels_apart, picture, rows, send_together, statistics
-from unspool.devices import to_host
+from unspool.common.devices import to_host
 from unspool_client import FileInfo, InputError
 from unspool_client.regions import Region
 

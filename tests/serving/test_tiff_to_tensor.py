@@ -7,7 +7,7 @@ from tritonclient.utils import InferenceServerException
 
 import unspool
 from tests.serving.files import infer, picture, rows, tiff
-from unspool.devices import to_host
+from unspool.common.devices import to_host
 from unspool_client import Client, FileInfo, InputError
 
 

@@ -5,7 +5,7 @@ from tritonclient.utils import InferenceServerException
 import unspool
 from tests.serving.files import infer, rows, send_together, statistics
 from tests.video.clips import HEIGHT, WIDTH, encode, numbers
-from unspool.devices import to_host
+from unspool.common.devices import to_host
 from unspool_client import FileInfo, InputError
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import tifffile
 
 import unspool
-from unspool.devices import to_host
+from unspool.common.devices import to_host
 
 
 def noise(shape, dtype=np.uint16, seed=0):

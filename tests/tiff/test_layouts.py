@@ -12,7 +12,7 @@ from PIL import Image
 
 import unspool
 from tests.tiff.files import noise, one_strip, pages, read, segments, tiff, with_tags
-from unspool.devices import to_host
+from unspool.common.devices import to_host
 
 LAYOUTS = {
     "one strip": {},

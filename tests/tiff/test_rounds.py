@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 
 import unspool
 from tests.tiff.files import noise, read, tiff
-from unspool.devices import to_host
+from unspool.common.devices import to_host
 from unspool.tiff.uncached import copy_uncached
 
 

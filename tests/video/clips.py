@@ -10,7 +10,7 @@ from fractions import Fraction
 import av
 import numpy as np
 
-from unspool.devices import to_host
+from unspool.common.devices import to_host
 
 HEIGHT, WIDTH = 160, 256  # above NVDEC's smallest size for every codec
 COLOURS = np.array([[200, 40, 40], [40, 180, 60], [30, 60, 210], [220, 200, 50]], np.uint8)

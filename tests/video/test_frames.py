@@ -10,7 +10,7 @@ from PIL import Image
 
 from tests.video.clips import COLOURS, HEIGHT, WIDTH, assert_close, encode, numbers, played, remux, with_edits
 from unspool import InputError, read_frames
-from unspool.devices import array_module, to_host
+from unspool.common.devices import array_module, to_host
 from unspool.video import ClipInfo, describe_clip, reader, timeline
 
 KINDS = {

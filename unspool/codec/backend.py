@@ -9,8 +9,8 @@ import numpy as np
 
 from unspool.codec.canvas import Page
 from unspool.codec.layout import Plan, Tiles
-from unspool.devices import Array
-from unspool.errors import InputError
+from unspool.common.devices import Array
+from unspool.common.errors import InputError
 
 Synthesize: TypeAlias = Callable[[Array, Array], Array]  # latents, inside -> blocks
 ANALYSIS_WINDOW = 64  # The most latents a side that the encoder's networks take at once.

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from unspool.devices import Array, to_host
+from unspool.common.devices import Array, to_host
 
 
 def band_groups(bands: int) -> list[range]:

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 
 from unspool.codec.checkpoint import Checkpoint, check_size
 from unspool.codec.layout import Plan
-from unspool.errors import InputError
-from unspool.limits import check_limit, limit
-from unspool.sources import Source, check_region, source_name
+from unspool.common.errors import InputError
+from unspool.common.limits import check_limit, limit
+from unspool.common.sources import Source, check_region, source_name
 
 Regions = Sequence[Sequence[int] | None] | None
 # On a GPU each plan costs one tile's rANS latency, so plans are large, but a small first one lets the GPU start early.

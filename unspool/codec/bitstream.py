@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import imagecodecs
 import numpy as np
 
-from unspool.errors import InputError
-from unspool.sources import Source, source_bytes, source_name
+from unspool.common.errors import InputError
+from unspool.common.sources import Source, source_bytes, source_name
 
 MAGIC = b"\x89NIC"
 VERSION = 1

@@ -11,9 +11,9 @@ import onnx
 
 from unspool.codec.bitstream import STEP_OCTAVE, Bitstream, Header, parse
 from unspool.codec.entropy_model import EntropyModel
-from unspool.errors import InputError
-from unspool.limits import check_limit
-from unspool.sources import Source, source_name
+from unspool.common.errors import InputError
+from unspool.common.limits import check_limit
+from unspool.common.sources import Source, source_name
 
 SHIPPED = Path(__file__).parent / "weights"
 VERSION = 1

@@ -12,9 +12,9 @@ from unspool.codec.canvas import Page
 from unspool.codec.checkpoint import load_checkpoint
 from unspool.codec.encoder import Encoder, check_image
 from unspool.codec.layout import CANVAS_COLUMNS, Plan
-from unspool.devices import Array, resolve_device, to_host
-from unspool.errors import InputError
-from unspool.sources import Source, source_name
+from unspool.common.devices import Array, resolve_device, to_host
+from unspool.common.errors import InputError
+from unspool.common.sources import Source, source_name
 
 
 class Codec:

@@ -17,7 +17,7 @@ from unspool.codec.canvas import Canvas, Page
 from unspool.codec.checkpoint import Checkpoint
 from unspool.codec.entropy_model import FIXED_POINT_BITS
 from unspool.codec.layout import Piece, Plan, Tile, Tiles
-from unspool.codec.runtimes import cpu_session
+from unspool.common.runtimes import cpu_session
 
 PAGE_COLUMNS = 24  # With the checkpoint's canvas rows, this bounds the latents of one page.
 

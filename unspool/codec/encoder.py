@@ -11,8 +11,8 @@ from unspool.codec.bands import band_groups, value_ranges
 from unspool.codec.bitstream import LATENT_PIXELS, Header
 from unspool.codec.checkpoint import Checkpoint, check_size
 from unspool.codec.layout import Tiles, as_table
-from unspool.devices import Array
-from unspool.errors import InputError
+from unspool.common.devices import Array
+from unspool.common.errors import InputError
 
 TILE = HYPER_WINDOW * LATENT_PIXELS
 # Images this large are mostly read by region, whose time is that of one tile. Smaller tiles cost a few percent.

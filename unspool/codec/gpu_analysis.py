@@ -9,9 +9,9 @@ import numpy as np
 from unspool.codec.backend import ANALYSIS_WINDOW, HYPER_WINDOW
 from unspool.codec.bitstream import CELL_LATENTS, STEP_OCTAVE
 from unspool.codec.checkpoint import Checkpoint
-from unspool.codec.engines import CapturedEngine, fixed_shape_engine
 from unspool.codec.kernels import launch
-from unspool.codec.runtimes import Shape
+from unspool.common.engines import CapturedEngine, fixed_shape_engine
+from unspool.common.runtimes import Shape
 
 
 class GpuAnalysis:

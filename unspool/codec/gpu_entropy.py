@@ -11,7 +11,7 @@ from unspool.codec.bitstream import CELL_LATENTS
 from unspool.codec.entropy_model import EntropyModel, Layer, Tables
 from unspool.codec.kernels import launch
 from unspool.codec.layout import Plan, Tiles
-from unspool.devices import Array
+from unspool.common.devices import Array
 
 READ_PAST = 4096  # The rANS kernels check their cursor only once a run.
 

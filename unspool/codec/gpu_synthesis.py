@@ -4,9 +4,9 @@ import cupy
 import numpy as np
 
 from unspool.codec.checkpoint import Checkpoint
-from unspool.codec.engines import CapturedEngine, Engine, fixed_shape_engine
 from unspool.codec.layout import CANVAS_COLUMNS
-from unspool.codec.runtimes import canvas_shapes
+from unspool.codec.learned.synthesis.shapes import canvas_shapes
+from unspool.common.engines import CapturedEngine, Engine, fixed_shape_engine
 
 # Each shape of page has its own engine, so there are few.
 SMALL_PAGE = 64

@@ -11,7 +11,7 @@ import numba
 import numpy as np
 
 from unspool.codec.bitstream import CELL_LATENTS, LATENT_PIXELS, Bitstream
-from unspool.sources import Region
+from unspool.common.sources import Region
 
 CANVAS_COLUMNS = 400
 MAX_CANVAS = (1024, CANVAS_COLUMNS)

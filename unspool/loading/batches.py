@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Generic, TypeAlias, TypeVar
 
-from unspool.errors import InputError
+from unspool.common.errors import InputError
 from unspool.loading.dataset import Dataset
 from unspool.loading.sampler import EpochOrder, Schedule
 from unspool.loading.samples import Sample

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from unspool.errors import InputError
+from unspool.common.errors import InputError
 from unspool.loading import packed
 from unspool.loading.samples import NO_LABEL, has_image_extension
 from unspool.loading.shards import SHARD_SUFFIXES, TAR_SUFFIXES, FolderShard, Shard, SquirrelShard, TarShard

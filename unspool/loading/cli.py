@@ -6,7 +6,7 @@ import re
 import sys
 from typing import TYPE_CHECKING, Any
 
-from unspool.errors import InputError
+from unspool.common.errors import InputError
 
 if TYPE_CHECKING:
     from unspool.loading.packing import Outcome

@@ -5,7 +5,7 @@ import os
 import threading
 
 from unspool.codec import Checkpoint, Codec, load_checkpoint
-from unspool.devices import Device, array_module
+from unspool.common.devices import Device, array_module
 from unspool.loading.catalog import Location
 
 

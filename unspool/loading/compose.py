@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from unspool.errors import InputError
+from unspool.common.errors import InputError
 from unspool.loading import steps
 
 SUPPORTED = (

@@ -15,8 +15,8 @@ import numpy as np
 
 from unspool.codec import Codec
 from unspool.codec.checkpoint import check_size
-from unspool.devices import Array, to_host
-from unspool.errors import InputError
+from unspool.common.devices import Array, to_host
+from unspool.common.errors import InputError
 from unspool.images import to_rgb8
 from unspool.loading.prefetch import ahead
 from unspool.loading.samples import NO_LABEL, Sample

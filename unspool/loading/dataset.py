@@ -11,13 +11,13 @@ from typing import Any
 
 import msgpack
 
-from unspool.errors import InputError
-from unspool.limits import check_limit
+from unspool.common.errors import InputError
+from unspool.common.limits import check_limit
+from unspool.common.outputs import atomic_output
 from unspool.loading.catalog import Catalog
 from unspool.loading.samples import Sample
 from unspool.loading.shards import Archive, FolderShard, Index, Shard
 from unspool.loading.spool import Spool
-from unspool.outputs import atomic_output
 
 MAX_OPEN_SHARDS = 256
 

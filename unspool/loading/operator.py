@@ -10,8 +10,8 @@ from nvidia.dali.data_node import DataNode
 from nvidia.dali.types import DALIDataType, DALIImageType
 
 from unspool.codec import Codec, load_checkpoint
-from unspool.devices import Array, Device, array_module
-from unspool.errors import InputError
+from unspool.common.devices import Array, Device, array_module
+from unspool.common.errors import InputError
 from unspool.loading.catalog import Location
 from unspool.loading.codecs import shared_codec
 from unspool.loading.streams import side_stream

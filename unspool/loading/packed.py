@@ -6,9 +6,9 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-from unspool.errors import InputError
+from unspool.common.errors import InputError
+from unspool.common.outputs import atomic_output
 from unspool.loading.shards import TarShard
-from unspool.outputs import atomic_output
 
 FORMAT = "unspool-shards"
 VERSION = 1

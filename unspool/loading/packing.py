@@ -14,8 +14,9 @@ from typing import Any
 from tqdm import tqdm
 
 from unspool.codec import load_checkpoint
-from unspool.devices import resolve_device
-from unspool.errors import InputError
+from unspool.common.devices import resolve_device
+from unspool.common.errors import InputError
+from unspool.common.outputs import atomic_output
 from unspool.loading import packed
 from unspool.loading.catalog import Catalog, find_shards, split_files
 from unspool.loading.codecs import shared_codec
@@ -24,7 +25,6 @@ from unspool.loading.dataset import Dataset, digest
 from unspool.loading.samples import Sample
 from unspool.loading.seeding import permutation
 from unspool.loading.shards import FolderShard, Shard, TarShard
-from unspool.outputs import atomic_output
 
 _RECEIPT_FIELDS = {
     "source": str,

@@ -12,8 +12,8 @@ from nvidia.dali.data_node import DataNode
 from nvidia.dali.types import DALIDataType
 
 from unspool.codec import Codec
-from unspool.devices import Array, Device, array_module, to_host
-from unspool.errors import InputError
+from unspool.common.devices import Array, Device, array_module, to_host
+from unspool.common.errors import InputError
 from unspool.images import to_rgb8
 from unspool.loading.batches import Refused
 from unspool.loading.catalog import Location

@@ -8,8 +8,8 @@ import numpy as np
 
 from unspool.codec import layout
 from unspool.codec.batches import plan_batch
-from unspool.devices import Device
-from unspool.errors import InputError
+from unspool.common.devices import Device
+from unspool.common.errors import InputError
 from unspool.images import to_rgb8
 from unspool.loading.batches import BatchReader, Refused
 from unspool.loading.samples import Sample

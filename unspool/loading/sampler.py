@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from unspool.errors import InputError
+from unspool.common.errors import InputError
 from unspool.loading.dataset import Dataset, OpenShard
 from unspool.loading.seeding import permutation
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from unspool.errors import InputError
+from unspool.common.errors import InputError
 
 IMAGE_EXTENSIONS = frozenset(
     {"nic", "jpg", "jpeg", "jpe", "jfif", "png", "tif", "tiff", "webp", "avif", "bmp", "gif", "ppm", "pgm", "pbm"}

@@ -9,9 +9,9 @@ import numpy as np
 from PIL import ExifTags, Image, JpegImagePlugin
 
 from unspool.codec import MAGIC, Checkpoint, load_checkpoint
-from unspool.errors import InputError
+from unspool.common.errors import InputError
+from unspool.common.limits import check_limit
 from unspool.images import read_photo
-from unspool.limits import check_limit
 from unspool.loading.catalog import Location
 
 

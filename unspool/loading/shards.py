@@ -14,8 +14,8 @@ from typing import Any, NamedTuple, TypeAlias
 import msgpack
 import numpy as np
 
-from unspool.errors import InputError
-from unspool.limits import limit
+from unspool.common.errors import InputError
+from unspool.common.limits import limit
 from unspool.loading.samples import LABEL_FIELDS, NO_LABEL, Sample
 from unspool.loading.storage import Storage
 

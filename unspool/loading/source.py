@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from unspool.errors import InputError
+from unspool.common.errors import InputError
 from unspool.loading.batches import BatchReader
 from unspool.loading.catalog import Location, Locations, find_shards
 from unspool.loading.dataset import Dataset

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from unspool.errors import SetupError
+from unspool.common.errors import SetupError
 
 SHARE_OF_FREE_DISK = 0.25
 

@@ -12,7 +12,7 @@ from typing import Any
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from unspool.errors import InputError, SetupError
+from unspool.common.errors import InputError, SetupError
 
 
 class Storage:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from unspool.devices import array_module
+from unspool.common.devices import array_module
 
 
 @contextmanager

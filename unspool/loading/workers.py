@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 from numba.core.compiler_lock import global_compiler_lock
 
-from unspool.errors import InputError, SetupError
+from unspool.common.errors import InputError, SetupError
 
 _Worker = tuple[BaseProcess, socket.socket]
 

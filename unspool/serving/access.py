@@ -12,7 +12,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from unspool.errors import InputError, SetupError
+from unspool.common.errors import InputError, SetupError
 
 SECRET_HEADER = "unspool-secret"
 USER_APIS = ["inference", "metadata", "model-config", "statistics"]

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from unspool.errors import SetupError
+from unspool.common.errors import SetupError
 from unspool.serving.launch import READY_MESSAGE
 
 # In the child, not as a `preexec_fn`: that would fork this process, which gRPC's threads do not survive.

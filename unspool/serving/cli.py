@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from unspool.errors import InputError
+from unspool.common.errors import InputError
 
 UNITS = {"": 1, "B": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9, "KIB": 2**10, "MIB": 2**20, "GIB": 2**30}
 # The options of `serve` that it passes on to `build`.
@@ -103,7 +103,7 @@ def instance_counts(text: str | None) -> dict[str, int]:
 
 
 def run_build(args: argparse.Namespace) -> None:
-    from unspool.devices import resolve_device
+    from unspool.common.devices import resolve_device
     from unspool.serving.repository import BuildOptions, build_repository
 
     options = BuildOptions(
@@ -120,7 +120,7 @@ def run_build(args: argparse.Namespace) -> None:
 
 
 def run_serve(args: argparse.Namespace) -> None:
-    from unspool.devices import resolve_device
+    from unspool.common.devices import resolve_device
     from unspool.serving.access import Access, read_secret, resolve_host
     from unspool.serving.launch import ServeOptions, serve
 

@@ -11,8 +11,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from unspool.devices import Device, free_gpu_bytes, gpu_count
-from unspool.errors import SetupError
+from unspool.common.devices import Device, free_gpu_bytes, gpu_count
+from unspool.common.errors import SetupError
 from unspool.serving import wheel
 from unspool.serving.access import Access
 from unspool.serving.backlog import METRICS_VARIABLE, local_get

@@ -14,8 +14,8 @@ from typing import Any, TypeAlias
 import numpy as np
 import triton_python_backend_utils as triton
 
-from unspool.devices import Array, Device, array_module, to_host
-from unspool.errors import InputError, SetupError
+from unspool.common.devices import Array, Device, array_module, to_host
+from unspool.common.errors import InputError, SetupError
 from unspool.serving.backlog import Backlog
 from unspool.serving.transfers import SegmentPinner
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import nvidia.dali
 
-from unspool.devices import Device, gpu_count
+from unspool.common.devices import Device, gpu_count
 
 
 def serialize_normalize(device: Device) -> bytes:

@@ -10,22 +10,23 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from unspool.cache import cached_file
-from unspool.codec import runtimes
-from unspool.devices import Device, array_module
-from unspool.errors import SetupError
+from unspool.codec.learned.synthesis import shapes
+from unspool.common import runtimes
+from unspool.common.cache import cached_file
+from unspool.common.devices import Device, array_module
+from unspool.common.errors import SetupError
 
 
 def synthesis_plan(checkpoint: Any, native: bool) -> Path:
     """The native backend loads only plans from its own TensorRT, which is the one that trtexec beside it links."""
     if not native:
-        return runtimes.synthesis_plan(checkpoint)
+        return shapes.synthesis_plan(checkpoint)
     trtexec = shutil.which("trtexec") or shutil.which("trtexec", path="/usr/src/tensorrt/bin:/opt/tensorrt/bin")
     if trtexec is None:
         if importlib.util.find_spec("tensorrt") and not importlib.util.find_spec("tensorrt_rtx"):
-            return runtimes.synthesis_plan(checkpoint)
+            return shapes.synthesis_plan(checkpoint)
         raise SetupError("Triton's TensorRT backend needs a plan from its own TensorRT. Put its trtexec on PATH.")
-    arguments = trtexec_arguments(runtimes.synthesis_profile(checkpoint))
+    arguments = trtexec_arguments(shapes.synthesis_profile(checkpoint))
 
     def build() -> bytes:
         with tempfile.TemporaryDirectory() as folder:

@@ -10,9 +10,9 @@ from typing import Any
 from google.protobuf import text_format
 from tritonclient.grpc.model_config_pb2 import ModelConfig, ModelInstanceGroup
 
-from unspool.devices import Device
-from unspool.errors import InputError, SetupError
-from unspool.limits import limit
+from unspool.common.devices import Device
+from unspool.common.errors import InputError, SetupError
+from unspool.common.limits import limit
 
 PUBLIC_MODELS = ("reconstruct", "compress", "decompress", "tiff_to_tensor", "video_frames", "inspect")
 # Marks a folder as ours, so that building again may replace it.
@@ -118,7 +118,7 @@ def tune(config: Any, options: BuildOptions) -> None:
 def normalize_pipeline(device: Device) -> Path:
     import nvidia.dali
 
-    from unspool.cache import cached_file
+    from unspool.common.cache import cached_file
     from unspool.serving import pipelines
 
     key = ["normalize", device, nvidia.dali.__version__, Path(pipelines.__file__).read_text()]

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from unspool.devices import Array
-from unspool.errors import InputError
-from unspool.limits import check_limit
+from unspool.common.devices import Array
+from unspool.common.errors import InputError
+from unspool.common.limits import check_limit
 from unspool.serving.model import Model, Request, host_input, optional_input
 
 DEFAULT_QUALITY = 3.0

@@ -7,7 +7,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from unspool.errors import SetupError
+from unspool.common.errors import SetupError
 from unspool.serving import backends
 
 PYTHON_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"

@@ -16,8 +16,8 @@ import tifffile
 from PIL.TiffImagePlugin import TiffImageFile
 from tifffile import COMPRESSION, PHOTOMETRIC
 
-from unspool.errors import InputError
-from unspool.sources import Region
+from unspool.common.errors import InputError
+from unspool.common.sources import Region
 from unspool.tiff.layout import JPEG_COMPRESSIONS, LIBTIFF_COMPRESSIONS, Layout, Plane, damage_reported
 from unspool.tiff.storage import Copy
 from unspool.tiff.threads import Job

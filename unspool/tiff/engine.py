@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from unspool.devices import Array
-from unspool.errors import InputError
-from unspool.limits import check_limit, limit
-from unspool.sources import Region
+from unspool.common.devices import Array
+from unspool.common.errors import InputError
+from unspool.common.limits import check_limit, limit
+from unspool.common.sources import Region
 from unspool.tiff.bands import Band, cut_bands, decode_band, is_sliceable
 from unspool.tiff.layout import Layout
 from unspool.tiff.threads import share_out

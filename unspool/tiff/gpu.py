@@ -17,7 +17,7 @@ import cupy
 import cupyx
 import numpy as np
 
-from unspool.devices import Array
+from unspool.common.devices import Array
 from unspool.tiff.bands import Band
 from unspool.tiff.engine import MAX_WORKERS, Task
 from unspool.tiff.rounds import Round, group_rounds

@@ -9,8 +9,8 @@ import numpy as np
 import tifffile
 from tifffile import COMPRESSION, PHOTOMETRIC
 
-from unspool.errors import InputError
-from unspool.sources import Source, source_bytes
+from unspool.common.errors import InputError
+from unspool.common.sources import Source, source_bytes
 from unspool.tiff.engine import MAX_WORKERS
 from unspool.tiff.layout import Layout, describe_tiff
 from unspool.tiff.reading import picture_dtype

@@ -9,9 +9,9 @@ import numpy as np
 import tifffile
 from tifffile import COMPRESSION, PHOTOMETRIC
 
-from unspool.errors import InputError, SetupError
-from unspool.limits import check_limit
-from unspool.sources import Source, source_name
+from unspool.common.errors import InputError, SetupError
+from unspool.common.limits import check_limit
+from unspool.common.sources import Source, source_name
 from unspool.tiff.pages import Page, check_tags, select_pages
 from unspool.tiff.storage import Storage
 

@@ -7,7 +7,7 @@ import struct
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from unspool.errors import InputError
+from unspool.common.errors import InputError
 
 REDUCED, MASK = 1, 4  # bits of NewSubfileType
 EXIF_TAG, EXIF_THUMBNAIL_SIDE = 34665, 160

@@ -8,10 +8,10 @@ from typing import Literal
 import numpy as np
 from tifffile import PHOTOMETRIC
 
-from unspool.devices import Array, Device, array_module, resolve_device
-from unspool.errors import InputError
-from unspool.limits import check_limit
-from unspool.sources import Source, check_region, source_name
+from unspool.common.devices import Array, Device, array_module, resolve_device
+from unspool.common.errors import InputError
+from unspool.common.limits import check_limit
+from unspool.common.sources import Source, check_region, source_name
 from unspool.tiff.engine import Task, check_size, plan, run_on_cpu
 from unspool.tiff.layout import Layout, describe_tiff
 from unspool.tiff.rounds import band_scale

@@ -10,8 +10,8 @@ from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
 
-from unspool.errors import InputError
-from unspool.sources import Source, source_bytes
+from unspool.common.errors import InputError
+from unspool.common.sources import Source, source_bytes
 from unspool.tiff.threads import Job
 
 Copy: TypeAlias = Callable[[np.ndarray, np.ndarray], None]  # target, source

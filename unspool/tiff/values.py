@@ -3,9 +3,9 @@
 import numpy as np
 from tifffile import PHOTOMETRIC
 
-from unspool.devices import Array
-from unspool.errors import InputError
-from unspool.sources import Region
+from unspool.common.devices import Array
+from unspool.common.errors import InputError
+from unspool.common.sources import Region
 from unspool.tiff.layout import Layout
 
 # For each orientation: whether to swap the picture's axes, then to reverse its rows and columns, to get what is stored.

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import av
 import numpy as np
 
-from unspool.devices import Array
-from unspool.errors import InputError
-from unspool.limits import check_limit
+from unspool.common.devices import Array
+from unspool.common.errors import InputError
+from unspool.common.limits import check_limit
 from unspool.video.picture_formats import declared_formats
 from unspool.video.reader import Packet, Reader
 

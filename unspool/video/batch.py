@@ -7,9 +7,9 @@ from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
-from unspool.devices import Array, resolve_device
-from unspool.errors import InputError
-from unspool.sources import Source, source_name
+from unspool.common.devices import Array, resolve_device
+from unspool.common.errors import InputError
+from unspool.common.sources import Source, source_name
 from unspool.video import software
 from unspool.video.appearance import Orientation
 from unspool.video.canvas import Canvas

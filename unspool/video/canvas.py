@@ -5,7 +5,7 @@ from collections import defaultdict
 import numpy as np
 from PIL import Image
 
-from unspool.devices import Array
+from unspool.common.devices import Array
 from unspool.video.appearance import Orientation
 
 

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import av
 import numpy as np
 
-from unspool.errors import InputError
-from unspool.sources import Source
+from unspool.common.errors import InputError
+from unspool.common.sources import Source
 from unspool.video.appearance import Appearance, read_appearance
 from unspool.video.reader import Packet, Reader
 from unspool.video.timeline import REORDER_LIMIT, Timeline, read_timeline

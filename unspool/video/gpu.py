@@ -9,7 +9,7 @@ import av
 import cupy
 import numpy as np
 
-from unspool.devices import Array
+from unspool.common.devices import Array
 from unspool.video import kernels, nvdec, software
 from unspool.video.appearance import Orientation
 from unspool.video.bitstream import is_hidden, with_start_codes

@@ -7,7 +7,7 @@ from typing import Any
 import cupy
 import numpy as np
 
-from unspool.devices import Array
+from unspool.common.devices import Array
 
 BLOCK_WIDTH, BLOCK_HEIGHT = 32, 8
 

@@ -14,8 +14,8 @@ from typing import Any
 import cupy
 import numpy as np
 
-from unspool.devices import Array
-from unspool.errors import SetupError
+from unspool.common.devices import Array
+from unspool.common.errors import SetupError
 from unspool.video.bitstream import NAL_CODECS
 from unspool.video.surfaces import Layout
 

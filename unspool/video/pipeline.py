@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
-from unspool.devices import Array, resolve_device
-from unspool.errors import InputError
-from unspool.sources import Source
+from unspool.common.devices import Array, resolve_device
+from unspool.common.errors import InputError
+from unspool.common.sources import Source
 from unspool.video.batch import read_frames
 from unspool.video.request import check_size
 

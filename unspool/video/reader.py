@@ -11,9 +11,9 @@ from typing import Any, BinaryIO, NamedTuple, Self, cast
 import av
 import numpy as np
 
-from unspool.errors import InputError
-from unspool.limits import check_limit, limit
-from unspool.sources import Source, source_bytes
+from unspool.common.errors import InputError
+from unspool.common.limits import check_limit, limit
+from unspool.common.sources import Source, source_bytes
 from unspool.video.bitstream import NAL_CODECS, NalSyntax
 from unspool.video.turns import Turn
 

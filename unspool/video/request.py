@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from unspool.errors import InputError
-from unspool.limits import check_limit
-from unspool.sources import Source, source_name
+from unspool.common.errors import InputError
+from unspool.common.limits import check_limit
+from unspool.common.sources import Source, source_name
 
 
 @dataclass(frozen=True)

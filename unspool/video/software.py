@@ -9,7 +9,7 @@ import av
 import numpy as np
 from av.video.reformatter import Interpolation, VideoReformatter
 
-from unspool.errors import InputError
+from unspool.common.errors import InputError
 from unspool.video.clip import Clip, Run
 from unspool.video.timeline import REORDER_LIMIT
 

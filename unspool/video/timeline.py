@@ -9,8 +9,8 @@ from typing import Literal
 
 import numpy as np
 
-from unspool.errors import InputError
-from unspool.sources import source_bytes
+from unspool.common.errors import InputError
+from unspool.common.sources import source_bytes
 from unspool.video.appearance import Appearance
 from unspool.video.bitstream import is_hidden
 from unspool.video.reader import KEPT_BYTES, Reader, SeekTable

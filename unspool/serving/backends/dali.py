@@ -12,8 +12,8 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from nvidia.dali import Pipeline, types
 from nvidia.dali.tensors import TensorListGPU
 
-from unspool.devices import Array
-from unspool.errors import InputError, SetupError
+from unspool.common.devices import Array
+from unspool.common.errors import InputError, SetupError
 from unspool.serving.backends.graph import model_file, refuse_optional_inputs
 from unspool.serving.model import Answers, Model, Outputs, Request, error_response, host_input
 from unspool.serving.repository import check_model_path

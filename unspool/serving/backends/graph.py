@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import triton_python_backend_utils as triton
 
-from unspool.errors import SetupError
+from unspool.common.errors import SetupError
 from unspool.serving.model import Model
 
 Tensors: TypeAlias = Mapping[str, tuple[Any, Sequence[int]]]  # name: (dtype, shape with -1 for a dynamic axis)

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
-from unspool.codec.runtimes import cpu_session
-from unspool.errors import InputError, SetupError
+from unspool.common.errors import InputError, SetupError
+from unspool.common.runtimes import cpu_session
 from unspool.serving.backends.graph import Tensors, check_signature, model_file
 from unspool.serving.model import Model, Outputs, Request, host_input
 

@@ -1,6 +1,6 @@
 """`backend: "tensorrt"`: runs `model.plan`."""
 
-from unspool.errors import InputError, SetupError
+from unspool.common.errors import InputError, SetupError
 from unspool.serving.backends.graph import check_signature, model_file
 from unspool.serving.model import Model, Outputs, Request
 
@@ -9,7 +9,7 @@ class TritonPythonModel(Model):
     def load(self) -> None:
         if self.device != "gpu":
             raise SetupError("The tensorrt backend loads only KIND_GPU instances. Add a configs/cpu.pbtxt for the CPU.")
-        from unspool.codec.engines import Engine
+        from unspool.common.engines import Engine
 
         self.engine = Engine(model_file(self, "model.plan"))
         check_signature(self.config, self.engine.inputs, self.engine.outputs)

@@ -9,12 +9,12 @@ import triton_python_backend_utils as triton
 
 from unspool.codec import Codec, read_header
 from unspool.codec.checkpoint import check_size
-from unspool.devices import Array, to_host
-from unspool.errors import SetupError
+from unspool.common.devices import Array, to_host
+from unspool.common.errors import SetupError
+from unspool.common.sources import Region, check_region
 from unspool.images import read_image
 from unspool.serving import requests
 from unspool.serving.model import Answers, BusyError, Model, Outputs, Request, error_response
-from unspool.sources import Region, check_region
 
 IMAGE_OUTPUTS: dict[str, np.dtype] = {"image_u8": np.dtype(np.uint8), "image_u16": np.dtype(np.uint16)}
 

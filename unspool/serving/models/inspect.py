@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from unspool.codec import MAGIC, read_header
-from unspool.errors import InputError
+from unspool.common.errors import InputError
 from unspool.images import describe_image, sniff
 from unspool.serving import requests
 from unspool.serving.model import Model, Outputs, Request

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from unspool.errors import InputError
+from unspool.common.errors import InputError
+from unspool.common.sources import check_region
 from unspool.serving import requests
 from unspool.serving.model import Model, Outputs, Request
 from unspool.serving.transfers import reuse_heap
-from unspool.sources import check_region
 from unspool.tiff import describe_tiff, read_tiffs
 from unspool.tiff.engine import check_size
 

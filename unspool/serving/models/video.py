@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from unspool.errors import InputError
+from unspool.common.errors import InputError
 from unspool.serving import requests
 from unspool.serving.model import Answers, Model, Outputs, Request, error_response, optional_input
 from unspool.video import describe_clip, read_frames

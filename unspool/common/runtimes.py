@@ -1,4 +1,4 @@
-"""Preparing a checkpoint's FP16 graphs for ONNX Runtime and TensorRT. None of this needs a GPU."""
+"""Preparing FP16 graphs for ONNX Runtime and TensorRT. None of this needs a GPU."""
 
 import functools
 import hashlib
@@ -11,11 +11,9 @@ from typing import Any, TypeAlias
 
 import onnx
 
-from unspool.cache import cached_file
-from unspool.codec.checkpoint import Checkpoint
-from unspool.codec.layout import CANVAS_COLUMNS
-from unspool.devices import gpu_count
-from unspool.errors import SetupError
+from unspool.common.cache import cached_file
+from unspool.common.devices import gpu_count
+from unspool.common.errors import SetupError
 
 Shape: TypeAlias = tuple[int, ...]
 Profile: TypeAlias = dict[str, tuple[Shape, Shape, Shape]]  # each input's smallest, usual and largest shape
@@ -138,18 +136,3 @@ def _gpu_description() -> object:
 def cached_plan(graph: bytes, profile: Profile, channels_last: Collection[str] = ()) -> Path:
     key = (hashlib.sha256(graph).hexdigest(), profile, tensorrt().__name__, tensorrt().__version__, _gpu_description())
     return cached_file(key, ".plan", lambda: build_plan(graph, profile, channels_last))
-
-
-def canvas_shapes(checkpoint: Checkpoint, rows: int, columns: int) -> dict[str, Shape]:
-    return {"latents": (1, rows, columns, checkpoint.latent_channels), "inside": (1, rows, columns, 1)}
-
-
-def synthesis_profile(checkpoint: Checkpoint) -> Profile:
-    """Shapes for an engine that takes any canvas that `Codec.expand` or `Codec.decode_batch` makes."""
-    sizes = [(1, 1), (min(192, checkpoint.canvas_rows), CANVAS_COLUMNS), (checkpoint.canvas_rows, CANVAS_COLUMNS)]
-    smallest, usual, largest = (canvas_shapes(checkpoint, *size) for size in sizes)
-    return {name: (smallest[name], usual[name], largest[name]) for name in usual}
-
-
-def synthesis_plan(checkpoint: Checkpoint) -> Path:
-    return cached_plan(checkpoint.synthesis_path.read_bytes(), synthesis_profile(checkpoint))

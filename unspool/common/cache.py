@@ -7,8 +7,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from unspool.errors import SetupError
-from unspool.outputs import atomic_output
+from unspool.common.errors import SetupError
+from unspool.common.outputs import atomic_output
 
 
 def cache_folder() -> Path:

@@ -2,7 +2,7 @@
 
 import os
 
-from unspool.errors import InputError, SetupError
+from unspool.common.errors import InputError, SetupError
 
 DEFAULTS = {
     "bytes": 2**31 - 1,  # of one file held in memory

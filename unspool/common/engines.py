@@ -7,9 +7,9 @@ from pathlib import Path
 import cupy
 import numpy as np
 
-from unspool.cache import cached_file
-from unspool.codec.runtimes import Shape, cached_plan, logger, nchw, tensorrt, unusable, without_transposes
-from unspool.devices import Array
+from unspool.common.cache import cached_file
+from unspool.common.devices import Array
+from unspool.common.runtimes import Shape, cached_plan, logger, nchw, tensorrt, unusable, without_transposes
 
 
 class Engine:

@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from unspool.errors import InputError
+from unspool.common.errors import InputError
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | np.ndarray
 Region: TypeAlias = tuple[int, int, int, int]  # top, left, height, width

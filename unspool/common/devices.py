@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from unspool.errors import InputError, SetupError
+from unspool.common.errors import InputError, SetupError
 
 Device: TypeAlias = Literal["cpu", "gpu"]
 Array: TypeAlias = Any  # numpy.ndarray on the CPU, cupy.ndarray on the GPU

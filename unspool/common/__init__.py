@@ -1,0 +1,1 @@
+"""What every other part uses. Nothing here imports from them."""
