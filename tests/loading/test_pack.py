@@ -12,9 +12,9 @@ from nvidia.dali import fn, pipeline_def
 
 from tests.loading import datasets
 from unspool import Codec, InputError
+from unspool.cli import pack as cli
 from unspool.codec import read_header
 from unspool.common.devices import to_host
-from unspool.loading import cli
 from unspool.torch import Loader
 
 

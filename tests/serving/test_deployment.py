@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 import yaml
 
+from unspool.cli.serving import add_commands
 from unspool.serving.backlog import PENDING, local_get
-from unspool.serving.cli import add_commands
 
 ROOT = Path(__file__).parents[2]
 DOCKERFILE = (ROOT / "docker" / "Dockerfile").read_text().replace("\\\n", "")

@@ -40,12 +40,10 @@ def run_command(parser: argparse.ArgumentParser) -> None:
 
 
 def main() -> None:
-    from unspool import codec_cli
-    from unspool.loading import cli as loading_cli
-    from unspool.serving import cli as serving_cli
+    from unspool.cli import codec, pack, serving
 
     parser = argparse.ArgumentParser(prog="unspool", description="Encoded bytes in, model-ready tensors out.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (serving_cli, codec_cli, loading_cli):
+    for module in (serving, codec, pack):
         module.add_commands(commands)
     run_command(parser)
