@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from unspool.codec.entropy_model import CHANNEL_MULTIPLE
+from unspool.codec.learned.entropy.model import CHANNEL_MULTIPLE
 from unspool.common.errors import InputError
 from unspool_export.layers import doubled, fold, masked, unfold
 

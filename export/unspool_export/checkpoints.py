@@ -11,9 +11,9 @@ import onnx
 import torch
 from torch import Tensor
 
-from unspool.codec.bitstream import STEP_OCTAVE
-from unspool.codec.checkpoint import VERSION, Checkpoint, graph_weights
-from unspool.codec.entropy_model import FIXED_POINT_BITS
+from unspool.codec.format.bitstream import STEP_OCTAVE
+from unspool.codec.learned.checkpoint import VERSION, Checkpoint, graph_weights
+from unspool.codec.learned.entropy.model import FIXED_POINT_BITS
 from unspool.common.errors import InputError
 from unspool.common.outputs import atomic_output
 from unspool_export import tables

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from unspool.codec.bands import band_groups, unit_plane, value_ranges
-from unspool.codec.checkpoint import QUALITIES, Checkpoint
-from unspool.codec.entropy_model import CHANNEL_MULTIPLE, PROBABILITY_BITS
+from unspool.codec.learned.analysis.planes import band_groups, unit_plane, value_ranges
+from unspool.codec.learned.checkpoint import QUALITIES, Checkpoint
+from unspool.codec.learned.entropy.model import CHANNEL_MULTIPLE, PROBABILITY_BITS
 from unspool.common.errors import InputError
 from unspool_export import bmshj2018
 from unspool_export.bmshj2018 import HYPER_CONSTANT, State, pad_to, padded_channels

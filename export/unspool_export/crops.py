@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 from tqdm import tqdm
 
-from unspool.codec.bands import band_groups, unit_plane, value_ranges
+from unspool.codec.learned.analysis.planes import band_groups, unit_plane, value_ranges
 from unspool.common.errors import InputError
 from unspool_export.folders import image_files, readable_image
 from unspool_export.graphics import random_graphic

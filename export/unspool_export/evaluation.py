@@ -14,7 +14,7 @@ from PIL import Image
 from tqdm import tqdm
 
 from unspool.codec import Codec
-from unspool.codec.bands import value_ranges
+from unspool.codec.learned.analysis.planes import value_ranges
 from unspool.common.devices import to_host
 from unspool.common.errors import InputError
 from unspool.common.outputs import atomic_output

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from unspool.codec.entropy_model import PROBABILITY_BITS
+from unspool.codec.learned.entropy.model import PROBABILITY_BITS
 from unspool_export.crops import Crops
 from unspool_export.networks import SMALLEST_SCALE, Networks
 from unspool_export.objective import random_log_steps

@@ -5,8 +5,8 @@ import zlib
 
 import numpy as np
 
-from unspool.codec import bitstream
 from unspool.codec.batches import plan_batch
+from unspool.codec.format import bitstream
 from unspool.common.devices import to_host
 
 

@@ -18,10 +18,12 @@ import numpy as np
 import onnx
 
 # Numba cannot compile instrumented code.
-with atheris.instrument_imports(include=["unspool"], exclude=["unspool.codec.layout", "unspool.codec.canvas"]):
+with atheris.instrument_imports(
+    include=["unspool"], exclude=["unspool.codec.learned.planning.plan", "unspool.codec.learned.planning.canvas"]
+):
     from tests.codec.files import resealed, rewritten
     from unspool import Codec, InputError
-    from unspool.codec import checkpoint
+    from unspool.codec.learned import checkpoint
 
 from unspool_export.tables import frequencies
 

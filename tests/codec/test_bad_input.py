@@ -10,7 +10,7 @@ from tests.pictures import largest_difference, photograph
 from unspool import Codec, InputError, SetupError
 from unspool.codec import load_checkpoint
 from unspool.codec.batches import plan_batch
-from unspool.codec.checkpoint import FILES, SHIPPED
+from unspool.codec.learned.checkpoint import FILES, SHIPPED
 from unspool.common.devices import gpu_count
 
 

@@ -11,7 +11,7 @@ from tests.codec import specification
 from tests.codec.files import rewritten, symbols
 from tests.pictures import largest_difference
 from unspool.codec import read_header
-from unspool.codec.checkpoint import SHIPPED
+from unspool.codec.learned.checkpoint import SHIPPED
 
 GOLDEN = Path(__file__).parent / "golden"
 SYMBOL_HASHES = json.loads((GOLDEN / "symbols.json").read_text())

@@ -3,8 +3,8 @@
 import numpy as np
 
 from tests.pictures import psnr
-from unspool.codec import bitstream
-from unspool.codec.checkpoint import SHIPPED
+from unspool.codec.format import bitstream
+from unspool.codec.learned.checkpoint import SHIPPED
 
 
 def mean_psnr(codec, images, files):

@@ -9,9 +9,10 @@ from PIL import Image, ImageDraw
 
 from tests.codec.files import symbols
 from tests.pictures import largest_difference, photograph, psnr
-from unspool.codec import bitstream, read_header
+from unspool.codec import read_header
 from unspool.codec.batches import plan_batch
-from unspool.codec.layout import Tile
+from unspool.codec.format import bitstream
+from unspool.codec.learned.planning.plan import Tile
 from unspool.common.devices import array_module, to_host
 
 
@@ -146,7 +147,7 @@ def test_a_region_reads_only_its_tiles(codec, large, tmp_path):
 
 @pytest.mark.parametrize("size", [(40, 7000), (3400, 48)])
 def test_cuts_between_pieces_and_pages_do_not_show(codec, size, monkeypatch):
-    monkeypatch.setattr("unspool.codec.cpu.PAGE_COLUMNS", 0)
+    monkeypatch.setattr("unspool.codec.learned.cpu.PAGE_COLUMNS", 0)
     file = codec.encode(photograph(*size))
     whole = codec.decode(file)
     for top in range(0, size[0], 800):
@@ -200,7 +201,7 @@ def test_every_shape_of_page_gives_the_same_pixels(count):
 @pytest.mark.parametrize("refused", [{(64, 64), (48, 400)}, {(64, 64), (96, 64), (128, 64), (48, 400), (96, 400)}])
 def test_an_engine_that_disagrees_is_not_used(refused, monkeypatch):
     from unspool import Codec
-    from unspool.codec import gpu_synthesis
+    from unspool.codec.learned.synthesis import page_engines as gpu_synthesis
 
     file = Codec(device="gpu").encode(photograph(200, 300).astype(np.uint16) * 257)
     expected, build = Codec(device="gpu").decode(file), gpu_synthesis.fixed_shape_engine

@@ -5,7 +5,7 @@ import torch
 from tests.pictures import photograph, psnr
 from unspool import Codec, InputError
 from unspool.codec import load_checkpoint
-from unspool.codec.bitstream import STEP_OCTAVE
+from unspool.codec.format.bitstream import STEP_OCTAVE
 from unspool_export import checkpoints, objective, runs, training
 from unspool_export.layers import fold, unfold
 

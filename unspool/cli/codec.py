@@ -44,7 +44,7 @@ def _decode(args: argparse.Namespace) -> None:
 
 
 def _info(args: argparse.Namespace) -> None:
-    from unspool.codec.bitstream import VERSION, parse
+    from unspool.codec.format.bitstream import VERSION, parse
 
     for path in args.inputs:
         stream = parse(path, str(path))

@@ -3,8 +3,8 @@
 import os
 from collections.abc import Iterator, Sequence
 
-from unspool.codec.checkpoint import Checkpoint, check_size
-from unspool.codec.layout import Plan
+from unspool.codec.learned.checkpoint import Checkpoint, check_size
+from unspool.codec.learned.planning.plan import Plan
 from unspool.common.errors import InputError
 from unspool.common.limits import check_limit, limit
 from unspool.common.sources import Source, check_region, source_name

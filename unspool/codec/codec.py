@@ -5,13 +5,13 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from unspool.codec.backend import Backend, Synthesize, check_streams
 from unspool.codec.batches import Regions, check_batch, plan_batch
-from unspool.codec.bitstream import LATENT_PIXELS, Header
-from unspool.codec.canvas import Page
-from unspool.codec.checkpoint import load_checkpoint
-from unspool.codec.encoder import Encoder, check_image
-from unspool.codec.layout import CANVAS_COLUMNS, Plan
+from unspool.codec.format.bitstream import LATENT_PIXELS, Header
+from unspool.codec.learned.backend import Backend, Synthesize, check_streams
+from unspool.codec.learned.checkpoint import load_checkpoint
+from unspool.codec.learned.encoder import Encoder, check_image
+from unspool.codec.learned.planning.canvas import Page
+from unspool.codec.learned.planning.plan import CANVAS_COLUMNS, Plan
 from unspool.common.devices import Array, resolve_device, to_host
 from unspool.common.errors import InputError
 from unspool.common.sources import Source, source_name
@@ -38,11 +38,11 @@ class Codec:
         self.checkpoint = load_checkpoint(checkpoint)
         self._backend: Backend
         if self.device == "gpu":
-            from unspool.codec.gpu import GpuBackend
+            from unspool.codec.learned.gpu import GpuBackend
 
             self._backend = GpuBackend(self.checkpoint, synthesize)
         else:
-            from unspool.codec.cpu import CpuBackend
+            from unspool.codec.learned.cpu import CpuBackend
 
             self._backend = CpuBackend(self.checkpoint, synthesize)
         self._encoder = Encoder(self.checkpoint, self._backend)

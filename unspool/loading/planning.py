@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from unspool.codec import layout
 from unspool.codec.batches import plan_batch
+from unspool.codec.learned.planning import plan as layout
 from unspool.common.devices import Device
 from unspool.common.errors import InputError
 from unspool.images import to_rgb8

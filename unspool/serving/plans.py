@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from unspool.codec.learned.synthesis import shapes
-from unspool.common import runtimes
 from unspool.common.cache import cached_file
 from unspool.common.devices import Device, array_module
 from unspool.common.errors import SetupError

@@ -127,7 +127,7 @@ def normalize_pipeline(device: Device) -> Path:
 
 def copy_checkpoint(source: Path | None, target: Path) -> Path:
     """The models get copies, so that training into the same folder can never pair new tables with an old engine."""
-    from unspool.codec.checkpoint import FILES, load_checkpoint
+    from unspool.codec.learned.checkpoint import FILES, load_checkpoint
 
     folder = load_checkpoint(source).folder
     target.mkdir()

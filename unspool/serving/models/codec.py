@@ -8,7 +8,7 @@ import numpy as np
 import triton_python_backend_utils as triton
 
 from unspool.codec import Codec, read_header
-from unspool.codec.checkpoint import check_size
+from unspool.codec.learned.checkpoint import check_size
 from unspool.common.devices import Array, to_host
 from unspool.common.errors import SetupError
 from unspool.common.sources import Region, check_region

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from unspool.codec.checkpoint import Checkpoint
-from unspool.codec.layout import CANVAS_COLUMNS
+from unspool.codec.learned.checkpoint import Checkpoint
+from unspool.codec.learned.planning.plan import CANVAS_COLUMNS
 from unspool.common.runtimes import Profile, Shape, cached_plan
 
 

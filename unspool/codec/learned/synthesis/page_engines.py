@@ -3,8 +3,8 @@
 import cupy
 import numpy as np
 
-from unspool.codec.checkpoint import Checkpoint
-from unspool.codec.layout import CANVAS_COLUMNS
+from unspool.codec.learned.checkpoint import Checkpoint
+from unspool.codec.learned.planning.plan import CANVAS_COLUMNS
 from unspool.codec.learned.synthesis.shapes import canvas_shapes
 from unspool.common.engines import CapturedEngine, Engine, fixed_shape_engine
 

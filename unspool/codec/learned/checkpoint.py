@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from unspool.codec.bitstream import STEP_OCTAVE, Bitstream, Header, parse
-from unspool.codec.entropy_model import EntropyModel
+from unspool.codec.format.bitstream import STEP_OCTAVE, Bitstream, Header, parse
+from unspool.codec.learned.entropy.model import EntropyModel
 from unspool.common.errors import InputError
 from unspool.common.limits import check_limit
 from unspool.common.sources import Source, source_name

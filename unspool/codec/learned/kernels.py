@@ -7,7 +7,14 @@ from typing import Any
 import cupy
 import numpy as np
 
-SOURCES = ("layout.cuh", "rans_decode.cu", "rans_encode.cu", "scales.cu", "canvas.cu", "encoder.cu")
+SOURCES = (
+    "planning/plan.cuh",
+    "entropy/rans_decode.cu",
+    "entropy/rans_encode.cu",
+    "entropy/scales.cu",
+    "synthesis/canvas.cu",
+    "analysis/windows.cu",
+)
 _C_TYPES = {int: np.int32, float: np.float32}
 
 

@@ -6,10 +6,10 @@ from pathlib import Path
 import cupy
 import numpy as np
 
-from unspool.codec.backend import ANALYSIS_WINDOW, HYPER_WINDOW
-from unspool.codec.bitstream import CELL_LATENTS, STEP_OCTAVE
-from unspool.codec.checkpoint import Checkpoint
-from unspool.codec.kernels import launch
+from unspool.codec.format.bitstream import CELL_LATENTS, STEP_OCTAVE
+from unspool.codec.learned.backend import ANALYSIS_WINDOW, HYPER_WINDOW
+from unspool.codec.learned.checkpoint import Checkpoint
+from unspool.codec.learned.kernels import launch
 from unspool.common.engines import CapturedEngine, fixed_shape_engine
 from unspool.common.runtimes import Shape
 

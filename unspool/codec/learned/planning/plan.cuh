@@ -1,4 +1,4 @@
-// The tables that layout.py builds, and what all kernels share. No header is included, so that no toolkit is needed.
+// The tables that plan.py builds, and what all kernels share. No header is included, so that no toolkit is needed.
 typedef long long i64;
 typedef unsigned int u32;
 typedef unsigned short u16;

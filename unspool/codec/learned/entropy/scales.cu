@@ -1,5 +1,5 @@
 // One layer of the integer scale network on tensor cores, for all tiles at once, each zero-padded alone.
-// A warp computes 32 positions by 64 outputs. gpu_entropy.py orders the weights so that every load is contiguous and
+// A warp computes 32 positions by 64 outputs. gpu.py orders the weights so that every load is contiguous and
 // each thread ends up with 16 neighbouring outputs.
 
 #define MMA_8X8X16(type, c0, c1, a, b)                                                                  \

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numba
 import numpy as np
 
-from unspool.codec.bitstream import CELL_LATENTS, LATENT_PIXELS, Bitstream
+from unspool.codec.format.bitstream import CELL_LATENTS, LATENT_PIXELS, Bitstream
 from unspool.common.sources import Region
 
 CANVAS_COLUMNS = 400
@@ -19,7 +19,7 @@ IMAGE_ALIGNMENT = 256
 
 
 class Tile(NamedTuple):
-    """kernels/layout.cuh has the same fields."""
+    """plan.cuh has the same fields."""
 
     start: int  # of its bytes, among those of all the plan's tiles
     length: int
@@ -36,7 +36,7 @@ class Tile(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """A rectangle of one plane's latents, and the pixels to keep from it. kernels/layout.cuh has the same fields."""
+    """A rectangle of one plane's latents, and the pixels to keep from it. plan.cuh has the same fields."""
 
     canvas_top: int
     canvas_left: int

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import cupy
 import numpy as np
 
-from unspool.codec.backend import Symbols
-from unspool.codec.bitstream import CELL_LATENTS
-from unspool.codec.entropy_model import EntropyModel, Layer, Tables
-from unspool.codec.kernels import launch
-from unspool.codec.layout import Plan, Tiles
+from unspool.codec.format.bitstream import CELL_LATENTS
+from unspool.codec.learned.backend import Symbols
+from unspool.codec.learned.entropy.model import EntropyModel, Layer, Tables
+from unspool.codec.learned.kernels import launch
+from unspool.codec.learned.planning.plan import Plan, Tiles
 from unspool.common.devices import Array
 
 READ_PAST = 4096  # The rANS kernels check their cursor only once a run.

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numba
 import numpy as np
 
-from unspool.codec.layout import Plan
+from unspool.codec.learned.planning.plan import Plan
 
 
 class Page(NamedTuple):

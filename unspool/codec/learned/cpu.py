@@ -9,14 +9,14 @@ from typing import Any
 import numba
 import numpy as np
 
-from unspool.codec import rans
-from unspool.codec.backend import LATENT_BOUND, Decoded, Symbols, Synthesize, check_streams
-from unspool.codec.bands import unit_plane
-from unspool.codec.bitstream import CELL_LATENTS, LATENT_PIXELS, STEP_OCTAVE
-from unspool.codec.canvas import Canvas, Page
-from unspool.codec.checkpoint import Checkpoint
-from unspool.codec.entropy_model import FIXED_POINT_BITS
-from unspool.codec.layout import Piece, Plan, Tile, Tiles
+from unspool.codec.format.bitstream import CELL_LATENTS, LATENT_PIXELS, STEP_OCTAVE
+from unspool.codec.learned.analysis.planes import unit_plane
+from unspool.codec.learned.backend import LATENT_BOUND, Decoded, Symbols, Synthesize, check_streams
+from unspool.codec.learned.checkpoint import Checkpoint
+from unspool.codec.learned.entropy import rans
+from unspool.codec.learned.entropy.model import FIXED_POINT_BITS
+from unspool.codec.learned.planning.canvas import Canvas, Page
+from unspool.codec.learned.planning.plan import Piece, Plan, Tile, Tiles
 from unspool.common.runtimes import cpu_session
 
 PAGE_COLUMNS = 24  # With the checkpoint's canvas rows, this bounds the latents of one page.

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from unspool.codec import bitstream
-from unspool.codec.backend import ANALYSIS_WINDOW, HYPER_WINDOW, Backend
-from unspool.codec.bands import band_groups, value_ranges
-from unspool.codec.bitstream import LATENT_PIXELS, Header
-from unspool.codec.checkpoint import Checkpoint, check_size
-from unspool.codec.layout import Tiles, as_table
+from unspool.codec.format import bitstream
+from unspool.codec.format.bitstream import LATENT_PIXELS, Header
+from unspool.codec.learned.analysis.planes import band_groups, value_ranges
+from unspool.codec.learned.backend import ANALYSIS_WINDOW, HYPER_WINDOW, Backend
+from unspool.codec.learned.checkpoint import Checkpoint, check_size
+from unspool.codec.learned.planning.plan import Tiles, as_table
 from unspool.common.devices import Array
 from unspool.common.errors import InputError
 

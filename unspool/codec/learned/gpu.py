@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 import cupy
 import numpy as np
 
-from unspool.codec.backend import Decoded, Symbols, Synthesize
-from unspool.codec.canvas import Canvas, Page, pieces_between
-from unspool.codec.checkpoint import Checkpoint
-from unspool.codec.gpu_analysis import GpuAnalysis
-from unspool.codec.gpu_entropy import GpuEntropyCoder, uploaded
-from unspool.codec.gpu_synthesis import SMALL_PAGE, PageEngines, page_heights
-from unspool.codec.kernels import launch
-from unspool.codec.layout import CANVAS_COLUMNS, Plan
+from unspool.codec.learned.analysis.gpu import GpuAnalysis
+from unspool.codec.learned.backend import Decoded, Symbols, Synthesize
+from unspool.codec.learned.checkpoint import Checkpoint
+from unspool.codec.learned.entropy.gpu import GpuEntropyCoder, uploaded
+from unspool.codec.learned.kernels import launch
+from unspool.codec.learned.planning.canvas import Canvas, Page, pieces_between
+from unspool.codec.learned.planning.plan import CANVAS_COLUMNS, Plan
+from unspool.codec.learned.synthesis.page_engines import SMALL_PAGE, PageEngines, page_heights
 
 _URGENT = {"priority": -1} if hasattr(cupy.cuda.Stream, "priority") else {}  # CuPy 13 has no priorities.
 

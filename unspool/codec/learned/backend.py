@@ -7,8 +7,8 @@ from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
-from unspool.codec.canvas import Page
-from unspool.codec.layout import Plan, Tiles
+from unspool.codec.learned.planning.canvas import Page
+from unspool.codec.learned.planning.plan import Plan, Tiles
 from unspool.common.devices import Array
 from unspool.common.errors import InputError
 

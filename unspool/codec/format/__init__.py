@@ -1,0 +1,1 @@
+"""The `.nic` container, which docs/format.md specifies."""

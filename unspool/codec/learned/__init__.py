@@ -1,0 +1,1 @@
+"""The learned, lossy method."""

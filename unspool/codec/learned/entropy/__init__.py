@@ -1,0 +1,1 @@
+"""Between symbols and bytes, in exact integer arithmetic."""

@@ -1,0 +1,1 @@
+"""Which tiles a batch needs, and where its images lie while they are synthesized."""
