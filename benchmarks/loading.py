@@ -34,9 +34,9 @@ from unspool.codec import load_checkpoint
 from unspool.common.devices import resolve_device
 from unspool.dali import ShardSource
 from unspool.images import read_photo
-from unspool.loading.codecs import shared_codec
-from unspool.loading.dataset import digest
-from unspool.loading.pipelines import HARDWARE_DECODER_LOAD
+from unspool.loading.data.dataset import digest
+from unspool.loading.runtime.pipelines import HARDWARE_DECODER_LOAD
+from unspool.loading.runtime.shared_codec import shared_codec
 from unspool.torch import Loader
 
 Epoch: TypeAlias = Callable[[], Iterable[torch.Tensor]]

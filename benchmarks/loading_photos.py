@@ -11,7 +11,7 @@ import skimage.data
 from PIL import Image
 
 from unspool.images import read_photo, to_rgb8
-from unspool.loading.samples import has_image_extension
+from unspool.loading.data.samples import has_image_extension
 
 SIZES = ((500, 375), (500, 333), (375, 500), (500, 375))  # ImageNet's commonest widths and heights
 SOURCE_JPEG_QUALITY = 95

@@ -1,6 +1,6 @@
 """Parts for your own DALI pipelines."""
 
-from unspool.loading.operator import neural_codec, register
-from unspool.loading.source import ShardSource
+from unspool.loading.dali_operator import neural_codec, register
+from unspool.loading.shard_source import ShardSource
 
 __all__ = ["ShardSource", "neural_codec", "register"]

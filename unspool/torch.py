@@ -14,18 +14,18 @@ from unspool.common.devices import Device, resolve_device
 from unspool.common.errors import InputError, SetupError
 from unspool.common.sources import source_bytes
 from unspool.images import read_photo, to_rgb8
-from unspool.loading.batches import BatchReader, Refused
-from unspool.loading.catalog import Location, Locations, find_shards
-from unspool.loading.codecs import shared_codec
-from unspool.loading.compose import translate
-from unspool.loading.dataset import Dataset
-from unspool.loading.pipelines import DecoderError, Pipelines
-from unspool.loading.planning import Plan, Planner
-from unspool.loading.prefetch import ahead
-from unspool.loading.sampler import Schedule, choose_rank, whole_number
-from unspool.loading.samples import has_image_extension
-from unspool.loading.screening import Screen
-from unspool.loading.workers import WorkerDiedError, Workers
+from unspool.loading.data.catalog import Location, Locations, find_shards
+from unspool.loading.data.dataset import Dataset
+from unspool.loading.data.samples import has_image_extension
+from unspool.loading.fields.screening import Screen
+from unspool.loading.order.batches import BatchReader, Refused
+from unspool.loading.order.schedule import Schedule, choose_rank, whole_number
+from unspool.loading.runtime.pipelines import DecoderError, Pipelines
+from unspool.loading.runtime.prefetch import ahead
+from unspool.loading.runtime.preparation import Plan, Planner
+from unspool.loading.runtime.shared_codec import shared_codec
+from unspool.loading.runtime.workers import WorkerDiedError, Workers
+from unspool.loading.transforms.translation import translate
 
 __all__ = ["Loader", "is_image_file", "load_image"]
 

@@ -19,7 +19,7 @@ from nvidia.dali.types import BatchInfo
 
 with atheris.instrument_imports(include=["unspool.loading"]):
     from unspool import InputError
-    from unspool.loading.source import ShardSource
+    from unspool.loading.shard_source import ShardSource
 
 MOST_STEPS = 4
 

@@ -22,7 +22,7 @@ from tests.codec.files import rewritten
 from tests.loading import datasets
 from unspool import InputError
 from unspool.common.devices import to_host
-from unspool.loading.codecs import shared_codec
+from unspool.loading.runtime.shared_codec import shared_codec
 from unspool.torch import Loader, is_image_file, load_image
 
 AUGMENT = transforms.Compose(

@@ -20,8 +20,9 @@ from tests.loading import datasets
 from unspool import InputError
 from unspool.common.devices import gpu_count
 from unspool.dali import ShardSource
-from unspool.loading import packed, spool
-from unspool.loading.sampler import Schedule
+from unspool.loading.data import packed
+from unspool.loading.data import shard_cache as spool
+from unspool.loading.order.schedule import Schedule
 
 SIZES = [7, 1, 12, 3]
 WRITERS = {

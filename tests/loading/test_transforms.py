@@ -11,8 +11,8 @@ from torchvision.transforms import InterpolationMode, v2
 from tests.loading import datasets
 from unspool import InputError
 from unspool.common.devices import to_host
-from unspool.loading import steps
-from unspool.loading.seeding import uniform
+from unspool.loading.order.seeding import uniform
+from unspool.loading.transforms import operations as steps
 from unspool.torch import Loader
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)

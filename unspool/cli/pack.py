@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from unspool.common.errors import InputError
 
 if TYPE_CHECKING:
-    from unspool.loading.packing import Outcome
+    from unspool.loading.pack.packing import Outcome
 
 
 def add_commands(subparsers: Any) -> None:
@@ -50,7 +50,7 @@ def _job(text: str) -> tuple[int, int]:
 
 
 def _pack(args: argparse.Namespace) -> None:
-    from unspool.loading.packing import PackOptions, pack
+    from unspool.loading.pack.packing import PackOptions, pack
 
     options = PackOptions(
         quality=args.quality,

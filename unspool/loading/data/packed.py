@@ -8,7 +8,7 @@ from typing import Any
 
 from unspool.common.errors import InputError
 from unspool.common.outputs import atomic_output
-from unspool.loading.shards import TarShard
+from unspool.loading.data.shards import TarShard
 
 FORMAT = "unspool-shards"
 VERSION = 1

@@ -14,10 +14,10 @@ import msgpack
 from unspool.common.errors import InputError
 from unspool.common.limits import check_limit
 from unspool.common.outputs import atomic_output
-from unspool.loading.catalog import Catalog
-from unspool.loading.samples import Sample
-from unspool.loading.shards import Archive, FolderShard, Index, Shard
-from unspool.loading.spool import Spool
+from unspool.loading.data.catalog import Catalog
+from unspool.loading.data.samples import Sample
+from unspool.loading.data.shard_cache import Spool
+from unspool.loading.data.shards import Archive, FolderShard, Index, Shard
 
 MAX_OPEN_SHARDS = 256
 

@@ -11,11 +11,11 @@ from unspool.codec.learned.planning import plan as layout
 from unspool.common.devices import Device
 from unspool.common.errors import InputError
 from unspool.images import to_rgb8
-from unspool.loading.batches import BatchReader, Refused
-from unspool.loading.samples import Sample
-from unspool.loading.screening import Screen, Screened
-from unspool.loading.seeding import uniform
-from unspool.loading.steps import Parameters, RandomArea, RandomCrop, Step, TooSmallError
+from unspool.loading.data.samples import Sample
+from unspool.loading.fields.screening import Screen, Screened
+from unspool.loading.order.batches import BatchReader, Refused
+from unspool.loading.order.seeding import uniform
+from unspool.loading.transforms.operations import Parameters, RandomArea, RandomCrop, Step, TooSmallError
 
 
 @dataclass

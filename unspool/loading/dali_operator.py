@@ -12,9 +12,9 @@ from nvidia.dali.types import DALIDataType, DALIImageType
 from unspool.codec import Codec, load_checkpoint
 from unspool.common.devices import Array, Device, array_module
 from unspool.common.errors import InputError
-from unspool.loading.catalog import Location
-from unspool.loading.codecs import shared_codec
-from unspool.loading.streams import side_stream
+from unspool.loading.data.catalog import Location
+from unspool.loading.runtime.cuda_streams import side_stream
+from unspool.loading.runtime.shared_codec import shared_codec
 
 _LUMA = (0.299, 0.587, 0.114)
 # BT.601 with studio range, as DALI has it: rows are Y, Cb and Cr, and the last column is the offset.

@@ -18,9 +18,9 @@ from unspool.codec.learned.checkpoint import check_size
 from unspool.common.devices import Array, to_host
 from unspool.common.errors import InputError
 from unspool.images import to_rgb8
-from unspool.loading.prefetch import ahead
-from unspool.loading.samples import NO_LABEL, Sample
-from unspool.loading.screening import is_nic, read_pixels
+from unspool.loading.data.samples import NO_LABEL, Sample
+from unspool.loading.fields.screening import is_nic, read_pixels
+from unspool.loading.runtime.prefetch import ahead
 
 BATCH_IMAGES, BATCH_PIXELS = 32, 20_000_000  # encoded in one call
 EXACT_PSNR = 100.0  # stands for infinity, so that the mean stays finite

@@ -16,8 +16,8 @@ import numpy as np
 
 from unspool.common.errors import InputError
 from unspool.common.limits import limit
-from unspool.loading.samples import LABEL_FIELDS, NO_LABEL, Sample
-from unspool.loading.storage import Storage
+from unspool.loading.data.samples import LABEL_FIELDS, NO_LABEL, Sample
+from unspool.loading.data.volumes import Storage
 
 ReadRange: TypeAlias = Callable[[int, int], bytes]  # offset, size
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")

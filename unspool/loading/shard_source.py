@@ -8,12 +8,12 @@ from typing import Any, Literal
 import numpy as np
 
 from unspool.common.errors import InputError
-from unspool.loading.batches import BatchReader
-from unspool.loading.catalog import Location, Locations, find_shards
-from unspool.loading.dataset import Dataset
-from unspool.loading.sampler import Schedule, choose_rank
-from unspool.loading.samples import LABEL_FIELDS, Sample, has_image_extension
-from unspool.loading.screening import Screen
+from unspool.loading.data.catalog import Location, Locations, find_shards
+from unspool.loading.data.dataset import Dataset
+from unspool.loading.data.samples import LABEL_FIELDS, Sample, has_image_extension
+from unspool.loading.fields.screening import Screen
+from unspool.loading.order.batches import BatchReader
+from unspool.loading.order.schedule import Schedule, choose_rank
 
 COUNTING_THREADS = 8
 

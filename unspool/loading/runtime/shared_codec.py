@@ -6,7 +6,7 @@ import threading
 
 from unspool.codec import Checkpoint, Codec, load_checkpoint
 from unspool.common.devices import Device, array_module
-from unspool.loading.catalog import Location
+from unspool.loading.data.catalog import Location
 
 
 def shared_codec(checkpoint: Location | None, device: Device) -> Codec:

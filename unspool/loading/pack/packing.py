@@ -17,14 +17,14 @@ from unspool.codec import load_checkpoint
 from unspool.common.devices import resolve_device
 from unspool.common.errors import InputError
 from unspool.common.outputs import atomic_output
-from unspool.loading import packed
-from unspool.loading.catalog import Catalog, find_shards, split_files
-from unspool.loading.codecs import shared_codec
-from unspool.loading.converting import Converter, Tally
-from unspool.loading.dataset import Dataset, digest
-from unspool.loading.samples import Sample
-from unspool.loading.seeding import permutation
-from unspool.loading.shards import FolderShard, Shard, TarShard
+from unspool.loading.data import packed
+from unspool.loading.data.catalog import Catalog, find_shards, split_files
+from unspool.loading.data.dataset import Dataset, digest
+from unspool.loading.data.samples import Sample
+from unspool.loading.data.shards import FolderShard, Shard, TarShard
+from unspool.loading.order.seeding import permutation
+from unspool.loading.pack.converting import Converter, Tally
+from unspool.loading.runtime.shared_codec import shared_codec
 
 _RECEIPT_FIELDS = {
     "source": str,

@@ -12,7 +12,7 @@ from unspool.codec import MAGIC, Checkpoint, load_checkpoint
 from unspool.common.errors import InputError
 from unspool.common.limits import check_limit
 from unspool.images import read_photo
-from unspool.loading.catalog import Location
+from unspool.loading.data.catalog import Location
 
 
 @dataclass(slots=True)

@@ -14,8 +14,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from unspool.common.errors import InputError
-from unspool.loading.dataset import Dataset, OpenShard
-from unspool.loading.seeding import permutation
+from unspool.loading.data.dataset import Dataset, OpenShard
+from unspool.loading.order.seeding import permutation
 
 SHARDS_PER_WINDOW = 16
 

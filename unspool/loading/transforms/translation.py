@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from unspool.common.errors import InputError
-from unspool.loading import steps
+from unspool.loading.transforms import operations as steps
 
 SUPPORTED = (
     "RandomResizedCrop, Resize, CenterCrop, RandomCrop, RandomHorizontalFlip, RandomVerticalFlip, ColorJitter, "

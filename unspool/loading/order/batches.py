@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Generic, TypeAlias, TypeVar
 
 from unspool.common.errors import InputError
-from unspool.loading.dataset import Dataset
-from unspool.loading.sampler import EpochOrder, Schedule
-from unspool.loading.samples import Sample
+from unspool.loading.data.dataset import Dataset
+from unspool.loading.data.samples import Sample
+from unspool.loading.order.schedule import EpochOrder, Schedule
 
 T = TypeVar("T")
 Refused: TypeAlias = dict[int, str]  # why a decoder refused the samples at these positions

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from unspool.common.errors import InputError
-from unspool.loading import packed
-from unspool.loading.samples import NO_LABEL, has_image_extension
-from unspool.loading.shards import SHARD_SUFFIXES, TAR_SUFFIXES, FolderShard, Shard, SquirrelShard, TarShard
-from unspool.loading.storage import Storage, locate
+from unspool.loading.data import packed
+from unspool.loading.data.samples import NO_LABEL, has_image_extension
+from unspool.loading.data.shards import SHARD_SUFFIXES, TAR_SUFFIXES, FolderShard, Shard, SquirrelShard, TarShard
+from unspool.loading.data.volumes import Storage, locate
 
 Location: TypeAlias = str | os.PathLike[str]
 Locations: TypeAlias = Location | Iterable[Location]

@@ -15,12 +15,12 @@ from unspool.codec import Codec
 from unspool.common.devices import Array, Device, array_module, to_host
 from unspool.common.errors import InputError
 from unspool.images import to_rgb8
-from unspool.loading.batches import Refused
-from unspool.loading.catalog import Location
-from unspool.loading.codecs import shared_codec
-from unspool.loading.planning import FileGroup, NicGroup, crops_while_decoding
-from unspool.loading.steps import Step
-from unspool.loading.streams import side_stream
+from unspool.loading.data.catalog import Location
+from unspool.loading.order.batches import Refused
+from unspool.loading.runtime.cuda_streams import side_stream
+from unspool.loading.runtime.preparation import FileGroup, NicGroup, crops_while_decoding
+from unspool.loading.runtime.shared_codec import shared_codec
+from unspool.loading.transforms.operations import Step
 
 HARDWARE_DECODER_LOAD = 0.9
 

@@ -1,0 +1,1 @@
+"""What a sample holds: images, labels, masks, boxes and text."""

@@ -1,0 +1,1 @@
+"""Converting datasets to shards of `.nic` files."""

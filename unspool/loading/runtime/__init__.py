@@ -1,0 +1,1 @@
+"""The workers, threads and DALI pipelines that make batches."""

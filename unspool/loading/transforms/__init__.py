@@ -1,0 +1,1 @@
+"""Transforms, translated into operations that run on whole batches."""
