@@ -133,7 +133,7 @@ def test_resuming_gives_the_same_pixels(stop, tars, device):
         ({"version": 2}, "version 2"),
         ({"seed": 1}, "seed 1"),
         ({"dataset": "other"}, "dataset 'other'"),
-        ({"step": 6}, "step 6 of 5"),
+        ({"step": 6}, "batch 6 of 5"),
         ({"epoch": "x"}, "epoch is 'x'"),
     ],
 )
@@ -151,7 +151,7 @@ def test_in_memory_needs_the_files_only_once(write, tmp_path):
         file.write_bytes(b"")
     assert sorted(labels(loader)) == sorted(first) == list(range(11))
     loader.close()
-    assert not loader.dataset.spool.folder.exists()
+    assert not loader.dataset.cache.folder.exists()
 
 
 def test_as_a_torchdata_source(tars):
@@ -296,7 +296,7 @@ def test_workers_are_not_forked_while_numba_is_compiling(tars):
 
 def test_an_abandoned_loader_leaves_nothing_behind(tars):
     before, loader = children(), shuffled(tars)
-    batches, folder = iter(loader), loader.dataset.spool.folder
+    batches, folder = iter(loader), loader.dataset.cache.folder
     next(batches)
     workers = [psutil.Process(pid) for pid in children() - before]
     del loader, batches

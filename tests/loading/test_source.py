@@ -20,8 +20,7 @@ from tests.loading import datasets
 from unspool import InputError
 from unspool.common.devices import gpu_count
 from unspool.dali import ShardSource
-from unspool.loading.data import packed
-from unspool.loading.data import shard_cache as spool
+from unspool.loading.data import packed, shard_cache
 from unspool.loading.order.schedule import Schedule
 
 SIZES = [7, 1, 12, 3]
@@ -101,7 +100,7 @@ def test_a_worker_fetches_ahead_while_another_holds_the_shard_it_needs(tmp_path,
     datasets.write_squirrel(tmp_path, [1] * 3)
     dataset = ShardSource(f"{url}/part-{{000..002}}.gz", 1)._dataset
     with ThreadPoolExecutor() as pool:
-        with dataset.spool.lock(0, wait=True):
+        with dataset.cache.lock(0, wait=True):
             waiting = pool.submit(dataset.count, 0, [0, 1, 2])
             deadline = time.monotonic() + 30
             while len(fetched) < 2 and time.monotonic() < deadline:
@@ -111,10 +110,10 @@ def test_a_worker_fetches_ahead_while_another_holds_the_shard_it_needs(tmp_path,
 
 
 def test_a_dataset_larger_than_the_scratch_space_streams_through_it(tmp_path, monkeypatch):
-    monkeypatch.setattr(spool, "SHARE_OF_FREE_DISK", 0)
+    monkeypatch.setattr(shard_cache, "SHARE_OF_FREE_DISK", 0)
     source = ShardSource(datasets.write_squirrel(tmp_path, [2] * 70), 5)
     assert sorted(labels(source)) == sorted(labels(source, 1)) == list(range(140))
-    folder = source._dataset.spool.folder
+    folder = source._dataset.cache.folder
     assert len(list(folder.glob("*.data"))) <= 32
     del source
     gc.collect()
@@ -135,7 +134,7 @@ def test_ranks_that_come_and_go_never_lose_their_shared_scratch_folder(monkeypat
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "job")
 
     def rank(_):
-        scratch = spool.Spool("dataset", in_memory=True)
+        scratch = shard_cache.ShardCache("dataset", in_memory=True)
         assert scratch.private_file().exists()
         scratch.close()
         return scratch.folder
@@ -186,7 +185,7 @@ def test_label_spellings(text, tmp_path):
 def test_ranks_share_out_any_total(world_size, batch_size):
     for total in range(world_size, 60):
         schedules = [Schedule(batch_size, True, 0, False, rank, world_size) for rank in range(world_size)]
-        steps = [rank.positions(step, total) for rank in schedules for step in range(schedules[0].steps(total))]
+        steps = [rank.positions(step, total) for rank in schedules for step in range(schedules[0].batch_count(total))]
         assert all(1 <= len(step) <= batch_size for step in steps)
         seen = [position for step in steps for position in step]
         assert len(set(seen)) == len(seen) == (total - total % world_size if batch_size == 1 else total)
@@ -276,7 +275,7 @@ def test_nobody_waits_for_a_worker_that_died_holding_a_shard(tmp_path):
     source = ShardSource(datasets.write_squirrel(tmp_path, [4]), 5)
 
     def die():
-        with source._dataset.spool.lock(0, wait=True):
+        with source._dataset.cache.lock(0, wait=True):
             os.kill(os.getpid(), signal.SIGKILL)
 
     worker = multiprocessing.get_context("fork").Process(target=die)

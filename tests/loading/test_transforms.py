@@ -12,7 +12,7 @@ from tests.loading import datasets
 from unspool import InputError
 from unspool.common.devices import to_host
 from unspool.loading.order.seeding import uniform
-from unspool.loading.transforms import operations as steps
+from unspool.loading.transforms import operations
 from unspool.torch import Loader
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -90,7 +90,7 @@ def test_random_resized_crop_takes_the_chosen_box(kind, tmp_path, device, codec,
     whole = Image.fromarray(to_host(codec.decode(file))) if kind == "nic" else Image.open(io.BytesIO(file))
     transform = v1.RandomResizedCrop(48)
     images = load(datasets.write_images(tmp_path / "a.tar", [file] * 6), transform, device)
-    area = steps.RandomArea((0,), transform.scale, transform.ratio)
+    area = operations.RandomArea((0,), transform.scale, transform.ratio)
     boxes = area.boxes(np.array([[150, 200]] * 6), lambda count: uniform(np.arange(6), count, 0, 0, "transform", 0))
     for image, box in zip(images, boxes.astype(int).tolist(), strict=True):
         assert datasets.psnr(image.permute(1, 2, 0), v1.functional.resized_crop(whole, *box, (48, 48))) > 36
@@ -102,7 +102,9 @@ def test_random_boxes_are_distributed_as_torchvisions(size):
     count, scale, ratio = 1500, (0.08, 1), (3 / 4, 4 / 3)
     torch.manual_seed(0)
     theirs = np.array([v1.RandomResizedCrop.get_params(torch.empty(size), scale, ratio) for _ in range(count)])
-    ours = steps.RandomArea((0,), scale, ratio).boxes(np.array([size] * count), lambda k: uniform(np.arange(count), k))
+    ours = operations.RandomArea((0,), scale, ratio).boxes(
+        np.array([size] * count), lambda k: uniform(np.arange(count), k)
+    )
     assert (ours[:, :2] >= 0).all() and (ours[:, :2] + ours[:, 2:] <= size).all()
     assert all(ks_2samp(ours[:, column], theirs[:, column]).pvalue > 0.001 for column in range(4))
 

@@ -1,4 +1,4 @@
-"""The codec as a step in a DALI pipeline."""
+"""The codec as an operator in a DALI pipeline."""
 
 from collections import deque
 from collections.abc import Sequence

@@ -59,7 +59,7 @@ class ShardSource:
         self._screen = Screen(checkpoint) if check else None
         self._dataset = Dataset(find_shards(data, storage_options), in_memory=in_memory)
         self._reader = BatchReader(self._dataset, schedule, on_error)
-        self._fault_log = self._dataset.spool.private_file()
+        self._fault_log = self._dataset.cache.private_file()
         if schedule.world_size > 1:
             len(self)  # every worker will need the total
 
@@ -77,7 +77,7 @@ class ShardSource:
         """Batches in an epoch."""
         with ThreadPoolExecutor(COUNTING_THREADS) as pool:
             self._dataset.count_all(lambda shards: pool.map(self._dataset.count, shards))
-        return self._reader.schedule.steps(self._reader.total())
+        return self._reader.schedule.batch_count(self._reader.total())
 
     def __call__(self, info: Any) -> tuple[list[np.ndarray], ...]:
         if not hasattr(info, "iteration") or hasattr(info, "idx_in_batch"):

@@ -11,7 +11,7 @@ from unspool.common.errors import InputError
 from unspool.loading.data import packed
 from unspool.loading.data.samples import NO_LABEL, has_image_extension
 from unspool.loading.data.shards import SHARD_SUFFIXES, TAR_SUFFIXES, FolderShard, Shard, SquirrelShard, TarShard
-from unspool.loading.data.volumes import Storage, locate
+from unspool.loading.data.volumes import Volume, locate
 
 Location: TypeAlias = str | os.PathLike[str]
 Locations: TypeAlias = Location | Iterable[Location]
@@ -56,17 +56,17 @@ def _expand_range(url: str) -> list[str]:
 
 
 def _find(url: str, storage_options: Mapping[str, Any] | None, any_extension: bool) -> Catalog:
-    storage, path = locate(url, storage_options)
-    if "*" in path and not (storage.is_local and Path(path).exists()):
-        matches = [match for match in sorted(storage.filesystem.glob(path)) if _is_archive(match)]
+    volume, path = locate(url, storage_options)
+    if "*" in path and not (volume.is_local and Path(path).exists()):
+        matches = [match for match in sorted(volume.filesystem.glob(path)) if _is_archive(match)]
         if not matches:
             raise InputError(f"{url} matches no .tar, .tar.gz, .tgz or .gz shard. Check the pattern.")
-        return Catalog([_archive(storage, match) for match in matches])
-    if storage.is_local and not Path(path).exists():
+        return Catalog([_archive(volume, match) for match in matches])
+    if volume.is_local and not Path(path).exists():
         raise InputError(f"{url} does not exist. Check the path.")
-    if _is_archive(path) and not (storage.is_local and Path(path).is_dir()):
-        return Catalog([_archive(storage, path)])
-    return _find_in_folder(storage, path.rstrip("/") or "/", any_extension)
+    if _is_archive(path) and not (volume.is_local and Path(path).is_dir()):
+        return Catalog([_archive(volume, path)])
+    return _find_in_folder(volume, path.rstrip("/") or "/", any_extension)
 
 
 def _is_archive(path: str) -> bool:
@@ -77,18 +77,18 @@ def _without_query(path: str) -> str:
     return path.partition("?")[0] if path.startswith(("http://", "https://")) else path
 
 
-def _archive(storage: Storage, path: str) -> Shard:
-    return (TarShard if _without_query(path).lower().endswith(TAR_SUFFIXES) else SquirrelShard)(storage, path)
+def _archive(volume: Volume, path: str) -> Shard:
+    return (TarShard if _without_query(path).lower().endswith(TAR_SUFFIXES) else SquirrelShard)(volume, path)
 
 
-def _find_in_folder(storage: Storage, folder: str, any_extension: bool) -> Catalog:
-    name = storage.display_name(folder)
-    tree = dict(storage.walk(folder))
+def _find_in_folder(volume: Volume, folder: str, any_extension: bool) -> Catalog:
+    name = volume.display_name(folder)
+    tree = dict(volume.walk(folder))
     top = tree.pop("", [])
     if packed.MANIFEST in top:
-        data = storage.read(f"{folder}/{packed.MANIFEST}")
+        data = volume.read(f"{folder}/{packed.MANIFEST}")
         if manifest := packed.parse_record(data, f"{name}/{packed.MANIFEST}", shards=int, classes=list):
-            return _packed_catalog(storage, folder, manifest, set(top))
+            return _packed_catalog(volume, folder, manifest, set(top))
     archives = list(filter(_is_archive, top))
     has_classes = any(has_image_extension(file) for files in tree.values() for file in files)
     if archives and has_classes:
@@ -97,7 +97,7 @@ def _find_in_folder(storage: Storage, folder: str, any_extension: bool) -> Catal
             "Move the shards out, or select them with a pattern such as *.tar."
         )
     if archives:
-        return Catalog([_archive(storage, f"{folder}/{archive}") for archive in archives])
+        return Catalog([_archive(volume, f"{folder}/{archive}") for archive in archives])
 
     def wanted(files: list[str]) -> list[str]:
         return files if any_extension else list(filter(has_image_extension, files))
@@ -115,20 +115,20 @@ def _find_in_folder(storage: Storage, folder: str, any_extension: bool) -> Catal
         classes, files, outside = [], [(file, NO_LABEL) for file in wanted(top)], []
     if not files:
         raise InputError(f"{name} holds no images or shards. Give a folder of class folders, of images or of shards.")
-    return Catalog(split_files(storage, folder, files, FILES_PER_FOLDER_SHARD), classes, outside)
+    return Catalog(split_files(volume, folder, files, FILES_PER_FOLDER_SHARD), classes, outside)
 
 
-def split_files(storage: Storage, folder: str, files: list[tuple[str, int]], size: int) -> list[Shard]:
-    return [FolderShard(storage, folder, files[start : start + size]) for start in range(0, len(files), size)]
+def split_files(volume: Volume, folder: str, files: list[tuple[str, int]], size: int) -> list[Shard]:
+    return [FolderShard(volume, folder, files[start : start + size]) for start in range(0, len(files), size)]
 
 
-def _packed_catalog(storage: Storage, folder: str, manifest: dict[str, Any], present: set[str]) -> Catalog:
+def _packed_catalog(volume: Volume, folder: str, manifest: dict[str, Any], present: set[str]) -> Catalog:
     shards: list[Shard] = []
     for name in map(packed.shard_name, range(manifest["shards"])):
         if name not in present:
             raise InputError(
-                f"{storage.display_name(folder)} is incomplete: {name} is missing. Run `unspool pack` again to "
+                f"{volume.display_name(folder)} is incomplete: {name} is missing. Run `unspool pack` again to "
                 "finish it, or load the shards that are there with the pattern *.tar."
             )
-        shards.append(packed.PackedShard(storage, f"{folder}/{name}"))
+        shards.append(packed.PackedShard(volume, f"{folder}/{name}"))
     return Catalog(shards, manifest["classes"])

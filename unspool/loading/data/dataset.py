@@ -16,7 +16,7 @@ from unspool.common.limits import check_limit
 from unspool.common.outputs import atomic_output
 from unspool.loading.data.catalog import Catalog
 from unspool.loading.data.samples import Sample
-from unspool.loading.data.shard_cache import Spool
+from unspool.loading.data.shard_cache import ShardCache
 from unspool.loading.data.shards import Archive, FolderShard, Index, Shard
 
 MAX_OPEN_SHARDS = 256
@@ -47,12 +47,12 @@ class OpenShard:
 
 
 class Dataset:
-    """Whichever process first needs a shard fetches and indexes it; the others find the result in the spool."""
+    """Whichever process first needs a shard fetches and indexes it; the others find the result in the cache."""
 
     def __init__(self, catalog: Catalog, *, in_memory: bool = False) -> None:
         self.shards, self.classes = catalog.shards, catalog.classes
         self.is_folder = all(isinstance(shard, FolderShard) for shard in self.shards)
-        self.spool = Spool(digest((shard.name, shard.contents()) for shard in self.shards), in_memory=in_memory)
+        self.cache = ShardCache(digest((shard.name, shard.contents()) for shard in self.shards), in_memory=in_memory)
         self._counts: dict[int, int] = {}
         self._open: dict[int, OpenShard] = {}
 
@@ -72,7 +72,7 @@ class Dataset:
         if number not in self._counts:
             count = self.shards[number].stated_count()
             if count is None:
-                if not self.spool.index_path(number).exists():
+                if not self.cache.index_path(number).exists():
                     self._obtain(number, upcoming)
                 index = self._load_index(number)
                 count = len(index.entries) + bool(index.damage)
@@ -106,16 +106,16 @@ class Dataset:
             if self._in_place(number):
                 return OpenShard(shard, index, Path(shard.path))
             try:
-                return OpenShard(shard, index, self.spool.data_path(number))
+                return OpenShard(shard, index, self.cache.data_path(number))
             except FileNotFoundError:
                 continue  # another process has just trimmed it away
 
     def _in_place(self, number: int) -> bool:
-        return self.shards[number].reads_in_place and not self.spool.in_memory
+        return self.shards[number].reads_in_place and not self.cache.in_memory
 
     def _is_ready(self, number: int) -> bool:
-        return self.spool.index_path(number).exists() and (
-            self._in_place(number) or self.spool.data_path(number).exists()
+        return self.cache.index_path(number).exists() and (
+            self._in_place(number) or self.cache.data_path(number).exists()
         )
 
     def _obtain(self, number: int, upcoming: Sequence[int]) -> None:
@@ -131,25 +131,25 @@ class Dataset:
         shard = self.shards[number]
         if self._is_ready(number) or (self._in_place(number) and not isinstance(shard, Archive)):
             return
-        with self.spool.lock(number, wait=wait) as held:
+        with self.cache.lock(number, wait=wait) as held:
             if not held or self._is_ready(number):
                 return
             try:
                 if self._in_place(number) and isinstance(shard, Archive):
                     index = shard.scan(Path(shard.path))
                 else:
-                    self.spool.trim(keep=set(upcoming))
-                    with atomic_output(self.spool.data_path(number)) as temporary:
+                    self.cache.trim(keep=set(upcoming))
+                    with atomic_output(self.cache.data_path(number)) as temporary:
                         index = shard.fetch(temporary)
-                with atomic_output(self.spool.index_path(number)) as temporary:
+                with atomic_output(self.cache.index_path(number)) as temporary:
                     temporary.write_bytes(msgpack.packb(index, unicode_errors="surrogateescape"))
             except OSError as error:
                 if error.errno == errno.ENOSPC:
-                    raise self.spool.full() from error
+                    raise self.cache.full() from error
                 raise InputError(f"{shard.name} cannot be read: {error.strerror}. Check the path.") from error
 
     def _load_index(self, number: int) -> Index:
-        data = self.spool.index_path(number).read_bytes()
+        data = self.cache.index_path(number).read_bytes()
         return Index(*msgpack.unpackb(data, unicode_errors="surrogateescape"))
 
 

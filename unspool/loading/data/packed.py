@@ -54,10 +54,10 @@ class PackedShard(TarShard):
     def stated_count(self) -> int | None:
         path = receipt_name(self.path)
         try:
-            data = self.storage.read(path)
+            data = self.volume.read(path)
         except InputError:
             return None  # the tar is complete without its receipt, only slower to count
-        receipt = parse_record(data, self.storage.display_name(path), samples=int, bytes=int)
-        if not receipt or receipt["bytes"] != self.storage.size(self.path):
+        receipt = parse_record(data, self.volume.display_name(path), samples=int, bytes=int)
+        if not receipt or receipt["bytes"] != self.volume.size(self.path):
             return None
         return receipt["samples"] if receipt["samples"] * tarfile.BLOCKSIZE <= receipt["bytes"] else None

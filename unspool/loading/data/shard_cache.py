@@ -16,7 +16,7 @@ from unspool.common.errors import SetupError
 SHARE_OF_FREE_DISK = 0.25
 
 
-class Spool:
+class ShardCache:
     """Lives until the last process that made it lets go. What a killed job left is removed by the next one."""
 
     def __init__(self, dataset_identity: str, *, in_memory: bool) -> None:

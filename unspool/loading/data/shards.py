@@ -17,7 +17,7 @@ import numpy as np
 from unspool.common.errors import InputError
 from unspool.common.limits import limit
 from unspool.loading.data.samples import LABEL_FIELDS, NO_LABEL, Sample
-from unspool.loading.data.volumes import Storage
+from unspool.loading.data.volumes import Volume
 
 ReadRange: TypeAlias = Callable[[int, int], bytes]  # offset, size
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
@@ -32,12 +32,12 @@ class Index(NamedTuple):
 
 @dataclass
 class Shard(ABC):
-    storage: Storage
+    volume: Volume
     path: str
 
     @property
     def name(self) -> str:
-        return self.storage.display_name(self.path)
+        return self.volume.display_name(self.path)
 
     @property
     def reads_in_place(self) -> bool:
@@ -67,7 +67,7 @@ class Archive(Shard):
     def scan(self, path: Path) -> Index: ...
 
     def fetch(self, target: Path) -> Index:
-        self.storage.download(self.path, target)
+        self.volume.download(self.path, target)
         damage = _gunzip_in_place(target)
         index = self.scan(target)
         if damage and not damage.startswith("Compressed file ended"):
@@ -97,7 +97,7 @@ class TarShard(Archive):
 
     @property
     def reads_in_place(self) -> bool:
-        return self.storage.is_local and self.path.lower().endswith(".tar")
+        return self.volume.is_local and self.path.lower().endswith(".tar")
 
     def scan(self, path: Path) -> Index:
         entries: list[tuple[str, dict[str, tuple[int, int]]]] = []
@@ -198,7 +198,7 @@ class FolderShard(Shard):
         with target.open("wb") as sink:
             for file, _ in self.files:
                 try:
-                    spans.append((sink.tell(), sink.write(self.storage.read(f"{self.path}/{file}"))))
+                    spans.append((sink.tell(), sink.write(self.volume.read(f"{self.path}/{file}"))))
                 except InputError:
                     spans.append(None)  # tried again, and reported, when its turn comes
         return Index(spans)
@@ -207,7 +207,7 @@ class FolderShard(Shard):
         file, label = self.files[number]
         path = f"{self.path}/{file}"
         span = index.entries[number] if index.entries else None
-        fields: dict[str, Any] = {"image": read(*span) if span else self.storage.read(path)}
+        fields: dict[str, Any] = {"image": read(*span) if span else self.volume.read(path)}
         if label != NO_LABEL:
             fields["label"] = label
-        return Sample(self.storage.display_name(path), file, fields, label != NO_LABEL)
+        return Sample(self.volume.display_name(path), file, fields, label != NO_LABEL)

@@ -15,7 +15,7 @@ from fsspec.implementations.local import LocalFileSystem
 from unspool.common.errors import InputError, SetupError
 
 
-class Storage:
+class Volume:
     def __init__(self, filesystem: fsspec.AbstractFileSystem) -> None:
         self._filesystem = filesystem
         self._process = os.getpid()
@@ -75,13 +75,13 @@ def _is_visible(name: str) -> bool:
     return bool(name) and not name.startswith(".") and name != "__MACOSX"
 
 
-def locate(url: str, storage_options: Mapping[str, Any] | None) -> tuple[Storage, str]:
+def locate(url: str, storage_options: Mapping[str, Any] | None) -> tuple[Volume, str]:
     if "://" not in url:  # a plain path may contain "::", which fsspec would take for a chain of filesystems
-        return Storage(LocalFileSystem()), str(Path(url).expanduser().absolute())
+        return Volume(LocalFileSystem()), str(Path(url).expanduser().absolute())
     try:
         filesystem, path = fsspec.core.url_to_fs(url, **(storage_options or {}))
     except ImportError as error:
         raise SetupError(f"{url} needs an fsspec backend that is not installed: {error}") from error
     except ValueError as error:
         raise InputError(f"{url} cannot be opened: {error}. Give a path or an fsspec URL.") from error
-    return Storage(filesystem), path
+    return Volume(filesystem), path

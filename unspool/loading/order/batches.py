@@ -1,4 +1,4 @@
-"""Reading one step's samples, with the rule for bad ones."""
+"""Reading one batch's samples, with the rule for bad ones."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -37,16 +37,16 @@ class BatchReader:
     def read(
         self,
         epoch: int,
-        step: int,
+        batch_number: int,
         prepare: Callable[[Sample], T],
         *,
         never_empty: bool,
         refused: Refused | None = None,
     ) -> Batch[T] | None:
-        """None past the end of the epoch. `never_empty` repeats a good sample in a step that has only bad ones."""
+        """None past the end of the epoch. `never_empty` repeats a good sample in a batch that has only bad ones."""
         if self._order is None or self._order.epoch != epoch:
             self._order = EpochOrder(self.dataset, self.schedule, epoch)
-        positions = self._positions(self._order, step)
+        positions = self._positions(self._order, batch_number)
         if not positions:
             return None
         batch = self._read(self._order, positions, prepare, refused)
@@ -60,11 +60,11 @@ class BatchReader:
                 return Batch(stand_in.items, stand_in.positions, batch.faults)
         raise InputError(f"No sample of rank {self.schedule.rank} can be read. For example: {batch.faults[0]}")
 
-    def _positions(self, order: EpochOrder, step: int) -> range:
+    def _positions(self, order: EpochOrder, batch_number: int) -> range:
         if self.schedule.world_size > 1:
-            return self.schedule.positions(step, self.total())
+            return self.schedule.positions(batch_number, self.total())
         size = self.schedule.batch_size
-        positions = order.clip(range(step * size, (step + 1) * size))
+        positions = order.clip(range(batch_number * size, (batch_number + 1) * size))
         return range(0) if self.schedule.drop_last and len(positions) < size else positions
 
     def _read(

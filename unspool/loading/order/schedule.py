@@ -1,4 +1,4 @@
-"""Which samples make up each step of an epoch, for each rank.
+"""Which samples make up each batch of an epoch, for each rank.
 
 An epoch takes the shards in a random order, a window of them at a time, and shuffles the samples within each window.
 Each rank takes one unbroken stretch of that sequence, so it reads little more than its share of the shards.
@@ -58,7 +58,7 @@ class Schedule:
         if self.rank >= self.world_size:
             raise InputError(f"rank is {self.rank}; with world_size {self.world_size} it must be below that.")
 
-    def steps(self, total: int) -> int:
+    def batch_count(self, total: int) -> int:
         """The same for every rank."""
         smallest, extra = divmod(total, self.world_size)
         if not smallest:
@@ -70,12 +70,14 @@ class Schedule:
     def share(self, total: int) -> range:
         return range(total * self.rank // self.world_size, total * (self.rank + 1) // self.world_size)
 
-    def positions(self, step: int, total: int) -> range:
-        steps, share = self.steps(total), self.share(total)
-        if step >= steps:
+    def positions(self, batch_number: int, total: int) -> range:
+        count, share = self.batch_count(total), self.share(total)
+        if batch_number >= count:
             return range(0)
-        # A rank that would run out a step early holds one sample back for it.
-        start, stop = (min(edge * self.batch_size, len(share) - (steps - edge)) for edge in (step, step + 1))
+        # A rank that would run out a batch early holds one sample back for it.
+        start, stop = (
+            min(edge * self.batch_size, len(share) - (count - edge)) for edge in (batch_number, batch_number + 1)
+        )
         return share[start:stop]
 
 

@@ -73,7 +73,7 @@ def pack(source: str, destination: str, options: PackOptions) -> Outcome:
     dataset, keys = Dataset(catalog), _keys(catalog)
     total = sum(map(dataset.count, pending)) if dataset.is_folder else None
     with (
-        closing(dataset.spool),
+        closing(dataset.cache),
         ThreadPoolExecutor(options.threads) as threads,
         tqdm(total=total, unit=" images", mininterval=0.1 if sys.stderr.isatty() else 10, disable=not pending) as bar,
     ):
@@ -105,7 +105,7 @@ def _mixed(catalog: Catalog, samples_per_shard: int) -> Catalog:
     if any(shard.path != first.path for shard in catalog.shards):
         raise InputError(f"{first.name} is one of several folders. Pack one folder at a time.")
     files = [files[index] for index in permutation(len(files), "pack")]
-    return replace(catalog, shards=split_files(first.storage, first.path, files, samples_per_shard))
+    return replace(catalog, shards=split_files(first.volume, first.path, files, samples_per_shard))
 
 
 def _keys(catalog: Catalog) -> dict[str, str]:
@@ -135,7 +135,7 @@ def _check_destination(destination: str, catalog: Catalog) -> Path:
     if "://" in destination:
         raise InputError(f"{destination} is a URL, where writes cannot be atomic. Pack to a folder and upload that.")
     folder = Path(destination).expanduser().resolve()
-    for path in {Path(shard.path).resolve() for shard in catalog.shards if shard.storage.is_local}:
+    for path in {Path(shard.path).resolve() for shard in catalog.shards if shard.volume.is_local}:
         if folder.is_relative_to(path) or (path.is_file() and path.parent == folder):
             raise InputError(f"{destination} is, or is inside, the source. Choose a folder outside it.")
     return folder
@@ -178,7 +178,7 @@ def _fingerprint(shard: Shard) -> str:
     sizes: list[int | None] = []
     for path in paths:
         try:
-            sizes.append(shard.storage.size(path))
+            sizes.append(shard.volume.size(path))
         except InputError:
             sizes.append(None)
     return digest(sizes)

@@ -1,4 +1,4 @@
-"""Keeping decoding off the default CUDA stream, where it would wait for the training step."""
+"""Keeping decoding off the default CUDA stream, where it would wait for the model."""
 
 import functools
 import threading

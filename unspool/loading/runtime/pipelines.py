@@ -1,4 +1,4 @@
-"""The device's part of a loader step: decode and transform."""
+"""The device's part of a batch: decode and transform."""
 
 import os
 import threading
@@ -20,7 +20,7 @@ from unspool.loading.order.batches import Refused
 from unspool.loading.runtime.cuda_streams import side_stream
 from unspool.loading.runtime.preparation import FileGroup, NicGroup, crops_while_decoding
 from unspool.loading.runtime.shared_codec import shared_codec
-from unspool.loading.transforms.operations import Step
+from unspool.loading.transforms.operations import Operation
 
 HARDWARE_DECODER_LOAD = 0.9
 
@@ -36,8 +36,10 @@ class DecoderError(RuntimeError):
 class Pipelines:
     """Each calling thread gets pipelines of its own, so that one batch's host work overlaps another's GPU work."""
 
-    def __init__(self, steps: list[Step], batch_size: int, gpu: int | None, checkpoint: Location | None) -> None:
-        self._steps, self._batch_size, self._gpu, self._checkpoint = steps, batch_size, gpu, checkpoint
+    def __init__(
+        self, operations: list[Operation], batch_size: int, gpu: int | None, checkpoint: Location | None
+    ) -> None:
+        self._operations, self._batch_size, self._gpu, self._checkpoint = operations, batch_size, gpu, checkpoint
         self._device: Device = "cpu" if gpu is None else "gpu"
         self._codec: Codec | None = None
         self._built: dict[tuple[int, bool], Pipeline] = {}
@@ -91,7 +93,7 @@ class Pipelines:
     def _build(self, is_nic: bool) -> Pipeline:
         threads = min(4, len(os.sched_getaffinity(0)))
         pipeline = Pipeline(self._batch_size, threads, self._gpu, prefetch_queue_depth=1, exec_dynamic=True)
-        cropped = crops_while_decoding(self._steps)
+        cropped = crops_while_decoding(self._operations)
         with self._lock, pipeline:
             if is_nic:
                 images = fn.external_source(name="images", device=self._device, layout="HWC", dtype=DALIDataType.UINT8)
@@ -99,8 +101,8 @@ class Pipelines:
                 images = self._decode_files(
                     fn.external_source(name="images", dtype=DALIDataType.UINT8, no_copy=True), cropped
                 )
-            for number, step in list(enumerate(self._steps))[cropped:]:
-                images = step.apply(images, partial(_parameter, number))
+            for number, operation in list(enumerate(self._operations))[cropped:]:
+                images = operation.apply(images, partial(_parameter, number))
             pipeline.set_outputs(images)
         pipeline.build()
         return pipeline
@@ -119,5 +121,5 @@ class Pipelines:
         return fn.decoders.image_slice(files, start, shape, axis_names="HW", **options)
 
 
-def _parameter(step: int, name: str) -> DataNode:
-    return fn.external_source(name=f"{step}.{name}")
+def _parameter(operation: int, name: str) -> DataNode:
+    return fn.external_source(name=f"{operation}.{name}")

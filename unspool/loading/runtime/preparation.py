@@ -1,4 +1,4 @@
-"""A worker's part of a loader step: read and check the samples, make every random choice and plan the decoding."""
+"""A worker's part of a batch: read and check the samples, make every random choice and plan the decoding."""
 
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,7 +15,7 @@ from unspool.loading.data.samples import Sample
 from unspool.loading.fields.screening import Screen, Screened
 from unspool.loading.order.batches import BatchReader, Refused
 from unspool.loading.order.seeding import uniform
-from unspool.loading.transforms.operations import Parameters, RandomArea, RandomCrop, Step, TooSmallError
+from unspool.loading.transforms.operations import Operation, Parameters, RandomArea, RandomCrop, TooSmallError
 
 
 @dataclass
@@ -42,7 +42,7 @@ class FileGroup(Group):
 
 
 @dataclass
-class Plan:
+class PreparedBatch:
     faults: list[str]
     labels: np.ndarray
     groups: list[NicGroup | FileGroup] = field(default_factory=list)
@@ -54,35 +54,37 @@ class _Item(NamedTuple):
     label: int
 
 
-def crops_while_decoding(steps: list[Step]) -> bool:
-    return isinstance(steps[0], RandomArea)
+def crops_while_decoding(operations: list[Operation]) -> bool:
+    return isinstance(operations[0], RandomArea)
 
 
-class Planner:
+class Preparer:
     def __init__(
-        self, reader: BatchReader, steps: list[Step], screen: Screen, fields: tuple[str, str], device: Device
+        self, reader: BatchReader, operations: list[Operation], screen: Screen, fields: tuple[str, str], device: Device
     ) -> None:
-        self._reader, self._steps, self._screen, self._device = reader, steps, screen, device
+        self._reader, self._operations, self._screen, self._device = reader, operations, screen, device
         self._image_field, self._label_field = fields
-        self._has_minimum_size = any(isinstance(step, RandomCrop) and not step.pad_if_needed for step in steps)
+        self._has_minimum_size = any(
+            isinstance(operation, RandomCrop) and not operation.pad_if_needed for operation in operations
+        )
 
     def count(self, shard: int) -> int:
         return self._reader.dataset.count(shard)
 
-    def plan(self, epoch: int, step: int, refused: Refused | None = None) -> Plan:
-        """With `refused`, the plan is for finding bad files: JPEGs are decoded here, and each `.nic` goes alone."""
+    def prepare(self, epoch: int, number: int, refused: Refused | None = None) -> PreparedBatch:
+        """With `refused`, the batch is for finding bad files: JPEGs are decoded here, and each `.nic` goes alone."""
         prepare = partial(self._prepare, decode_jpeg=refused is not None)
         never_empty = self._reader.schedule.world_size > 1
-        batch = self._reader.read(epoch, step, prepare, never_empty=never_empty, refused=refused)
+        batch = self._reader.read(epoch, number, prepare, never_empty=never_empty, refused=refused)
         if batch is None:
             raise InputError("The dataset has shrunk since the loader counted it. Start again.")
         items = batch.items
-        plan = Plan(batch.faults, np.array([item.label for item in items], np.int64))
+        prepared = PreparedBatch(batch.faults, np.array([item.label for item in items], np.int64))
         if not items:
-            return plan
+            return prepared
         parameters = self._choose(items, epoch, np.array(batch.positions))
         regions = None
-        if crops_while_decoding(self._steps):
+        if crops_while_decoding(self._operations):
             regions = np.hstack([parameters.pop("0.start"), parameters.pop("0.shape")])
         is_nic = np.array([item.image.kind == "nic" for item in items])
         for kind in np.unique(is_nic).tolist():
@@ -91,12 +93,12 @@ class Planner:
             if kind:
                 parts = [rows] if refused is None else np.split(rows, len(rows))
                 calls = {batch.positions[part[0]]: self._plan_decoding(items, regions, part) for part in parts}
-                plan.groups.append(NicGroup(rows, chosen, calls))
+                prepared.groups.append(NicGroup(rows, chosen, calls))
             else:
                 files = [_as_file(items[row].image) for row in rows]
                 data, ends = np.frombuffer(bytearray().join(files), np.uint8), np.cumsum(list(map(len, files))).tolist()
-                plan.groups.append(FileGroup(rows, chosen, data, ends, None if regions is None else regions[rows]))
-        return plan
+                prepared.groups.append(FileGroup(rows, chosen, data, ends, None if regions is None else regions[rows]))
+        return prepared
 
     def _plan_decoding(self, items: list[_Item], regions: np.ndarray | None, rows: np.ndarray) -> list[layout.Plan]:
         files, names = [items[row].image.content for row in rows], [items[row].name for row in rows]
@@ -114,9 +116,9 @@ class Planner:
         sizes = np.array([(item.image.height, item.image.width) for item in items], np.int64)
         seed = self._reader.schedule.seed
         parameters: Parameters = {}
-        for number, step in enumerate(self._steps):
+        for number, operation in enumerate(self._operations):
             try:
-                chosen, sizes = step.choose(sizes, partial(_draw, positions, seed, epoch, number))
+                chosen, sizes = operation.choose(sizes, partial(_draw, positions, seed, epoch, number))
             except TooSmallError as error:
                 row = error.args[0]
                 raise InputError(
@@ -132,8 +134,8 @@ class Planner:
         return parameters
 
 
-def _draw(positions: np.ndarray, seed: int, epoch: int, step: int, count: int) -> np.ndarray:
-    return uniform(positions, count, seed, epoch, "transform", step)
+def _draw(positions: np.ndarray, seed: int, epoch: int, operation: int, count: int) -> np.ndarray:
+    return uniform(positions, count, seed, epoch, "transform", operation)
 
 
 def _describe(size: np.ndarray) -> str:

@@ -129,10 +129,10 @@ def _send(connection: socket.socket, message: object) -> None:
 
 
 def _set_apart(buffer: pickle.PickleBuffer, buffers: list[pickle.PickleBuffer]) -> bool:
-    in_band = buffer.raw().nbytes < 2**16
-    if not in_band:
+    is_small = buffer.raw().nbytes < 2**16
+    if not is_small:
         buffers.append(buffer)
-    return in_band
+    return is_small
 
 
 def _receive(connection: socket.socket) -> Any:

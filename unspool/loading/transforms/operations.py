@@ -25,9 +25,9 @@ class TooSmallError(Exception):
     """Its argument is the sample's place in the batch."""
 
 
-class Step(ABC):
+class Operation(ABC):
     def choose(self, sizes: np.ndarray, draw: Draw) -> tuple[Parameters, np.ndarray]:
-        """From each image's height and width, give this step's parameters and the sizes after it."""
+        """From each image's height and width, give this operation's parameters and the sizes after it."""
         return {}, sizes
 
     @abstractmethod
@@ -35,7 +35,7 @@ class Step(ABC):
 
 
 @dataclass
-class Crop(Step):
+class Crop(Operation):
     """Whatever lies outside the image takes the fill colour."""
 
     fill: tuple[float, ...]
@@ -102,7 +102,7 @@ class RandomArea(Crop):
 
 
 @dataclass
-class Resize(Step):
+class Resize(Operation):
     size: tuple[int, int] | int | None  # exact, or of the shorter side
     max_size: int | None
     interpolation: str  # the name of a DALIInterpType
@@ -125,7 +125,7 @@ class Resize(Step):
 
 
 @dataclass
-class Flip(Step):
+class Flip(Operation):
     horizontal: bool
     probability: float
 
@@ -138,7 +138,7 @@ class Flip(Step):
 
 
 @dataclass
-class ColorJitter(Step):
+class ColorJitter(Operation):
     """torchvision's formulas. DALI's color_twist pivots contrast on mid-gray and turns hue in YIQ, so it differs."""
 
     blends: dict[str, Interval]  # any of brightness, contrast and saturation
@@ -183,7 +183,7 @@ def _turn_hue(images: DataNode, turns: DataNode) -> DataNode:
 
 
 @dataclass
-class Rescale(Step):
+class Rescale(Operation):
     """`pixel * scale + shift`, for each band."""
 
     scale: tuple[float, ...]

@@ -1,4 +1,4 @@
-"""Translating a torchvision transform into steps. It is read by attribute, so that PyTorch need not be imported."""
+"""Translating a torchvision transform into operations. It is read by attribute, so torchvision is not imported."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from unspool.common.errors import InputError
-from unspool.loading.transforms import operations as steps
+from unspool.loading.transforms import operations
 
 SUPPORTED = (
     "RandomResizedCrop, Resize, CenterCrop, RandomCrop, RandomHorizontalFlip, RandomVerticalFlip, ColorJitter, "
@@ -23,8 +23,8 @@ _PILLOW_CODES = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
 _FLOAT_TYPES = {"torch.float32": "FLOAT", "torch.float16": "FLOAT16"}
 
 
-def translate(transform: Any) -> list[steps.Step]:
-    """The last step gives C,H,W in the final type."""
+def translate(transform: Any) -> list[operations.Operation]:
+    """The last operation gives C,H,W in the final type."""
     translator = _Translator()
     for part in _flatten(transform):
         translator.add(part)
@@ -56,7 +56,7 @@ class _Translator:
     """Scaling is put off for as long as possible, so that pixels stay uint8 and one operator does all of it."""
 
     def __init__(self) -> None:
-        self._steps: list[steps.Step] = []
+        self._operations: list[operations.Operation] = []
         self._scale, self._shift = np.ones(3), np.zeros(3)
         self._dtype = "UINT8"
         self._is_tensor = self._normalized = False
@@ -64,18 +64,18 @@ class _Translator:
     def add(self, transform: Any) -> None:
         match _kind(transform):
             case "RandomResizedCrop":
-                area = steps.RandomArea((0.0,), tuple(transform.scale), tuple(transform.ratio))
+                area = operations.RandomArea((0.0,), tuple(transform.scale), tuple(transform.ratio))
                 self._append(area, self._resize(transform, _pair(transform.size), None))
             case "Resize":
                 sides = [] if transform.size is None else np.ravel(transform.size).tolist()
                 size = _pair(sides) if len(sides) == 2 else next(iter(sides), None)
                 self._append(self._resize(transform, size, transform.max_size))
             case "CenterCrop":
-                self._append(steps.CenterCrop((0.0,), _pair(transform.size)))
+                self._append(operations.CenterCrop((0.0,), _pair(transform.size)))
             case "RandomCrop":
                 self._append(self._random_crop(transform))
             case "RandomHorizontalFlip" | "RandomVerticalFlip" as kind:
-                self._steps.append(steps.Flip(kind == "RandomHorizontalFlip", transform.p))
+                self._operations.append(operations.Flip(kind == "RandomHorizontalFlip", transform.p))
             case "ColorJitter":
                 self._color_jitter(transform)
             case "ToTensor":
@@ -91,27 +91,27 @@ class _Translator:
             case _:
                 raise _unsupported(transform)
 
-    def finish(self) -> list[steps.Step]:
-        return [*self._steps, self._rescale(self._dtype, "CHW")]
+    def finish(self) -> list[operations.Operation]:
+        return [*self._operations, self._rescale(self._dtype, "CHW")]
 
-    def _rescale(self, dtype: str, layout: str) -> steps.Rescale:
-        return steps.Rescale(tuple(self._scale.tolist()), tuple(self._shift.tolist()), dtype, layout)
+    def _rescale(self, dtype: str, layout: str) -> operations.Rescale:
+        return operations.Rescale(tuple(self._scale.tolist()), tuple(self._shift.tolist()), dtype, layout)
 
-    def _append(self, *geometry: steps.Step) -> None:
+    def _append(self, *geometry: operations.Operation) -> None:
         if self._normalized:  # padding with zeros now means padding with the mean colour
-            self._steps.append(self._rescale("FLOAT", "HWC"))
+            self._operations.append(self._rescale("FLOAT", "HWC"))
             self._scale, self._shift = np.ones(3), np.zeros(3)
-        self._steps += geometry
+        self._operations += geometry
 
-    def _resize(self, transform: Any, size: tuple[int, int] | int | None, max_size: int | None) -> steps.Resize:
+    def _resize(self, transform: Any, size: tuple[int, int] | int | None, max_size: int | None) -> operations.Resize:
         mode = getattr(transform.interpolation, "value", transform.interpolation)
         mode = _PILLOW_CODES.get(mode, mode)
         if mode not in _INTERPOLATIONS:
             raise _unsupported(transform, f" with interpolation {mode!r}")
         antialias = bool(transform.antialias) or not self._is_tensor  # Pillow always does
-        return steps.Resize(size, max_size, _INTERPOLATIONS[mode], antialias)
+        return operations.Resize(size, max_size, _INTERPOLATIONS[mode], antialias)
 
-    def _random_crop(self, transform: Any) -> steps.RandomCrop:
+    def _random_crop(self, transform: Any) -> operations.RandomCrop:
         if transform.padding_mode != "constant" and (transform.padding or transform.pad_if_needed):
             raise _unsupported(transform, f" with padding_mode {transform.padding_mode!r}")
         if isinstance(transform.fill, dict):
@@ -121,7 +121,7 @@ class _Translator:
         else:
             left, top, right, bottom = np.resize(transform.padding or 0, 4).tolist()
         fill = np.resize(transform.fill or 0, 3) / (1 if self._normalized else self._scale)
-        return steps.RandomCrop(
+        return operations.RandomCrop(
             tuple(fill.tolist()), _pair(transform.size), (top, left), (bottom, right), transform.pad_if_needed
         )
 
@@ -129,7 +129,9 @@ class _Translator:
         if self._normalized:
             raise _unsupported(transform, " after Normalize")
         blends = {kind: getattr(transform, kind) for kind in ("brightness", "contrast", "saturation")}
-        self._steps.append(steps.ColorJitter({kind: span for kind, span in blends.items() if span}, transform.hue))
+        self._operations.append(
+            operations.ColorJitter({kind: span for kind, span in blends.items() if span}, transform.hue)
+        )
 
     def _to_dtype(self, transform: Any, dtype: str, *, scale: bool) -> None:
         if dtype == "torch.uint8" and self._dtype == "UINT8":
