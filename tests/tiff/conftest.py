@@ -1,11 +1,11 @@
 import pytest
 
-from unspool.tiff import bands, engine, storage
+from unspool.tiff import engine, file_bytes, slabs
 
 
 @pytest.fixture
-def small_bands(monkeypatch):
-    """Make a small image take many bands and several threads, as a huge one does."""
-    monkeypatch.setattr(bands, "BAND_BYTES", 4000)
+def small_slabs(monkeypatch):
+    """Make a small image take many slabs and several threads, as a huge one does."""
+    monkeypatch.setattr(slabs, "SLAB_BYTES", 4000)
     monkeypatch.setattr(engine, "BYTES_WORTH_A_THREAD", 1000)
-    monkeypatch.setattr(storage, "PIECE_BYTES", 1500)
+    monkeypatch.setattr(file_bytes, "PIECE_BYTES", 1500)

@@ -16,7 +16,7 @@ PLAIN = tiff(IMAGE)
 
 @pytest.mark.parametrize("compression", ["lzw", "zlib", "zstd", "packbits", "lzma", "png"])
 @pytest.mark.parametrize("damage", ["zeroed", "cut short"])
-def test_damaged_strip_is_named_and_the_next_read_is_right(device, compression, damage, small_bands):
+def test_damaged_strip_is_named_and_the_next_read_is_right(device, compression, damage, small_slabs):
     image = IMAGE >> 10  # Zstandard stores noise as it is, with no checksum
     good = tiff(image, compression=compression, rowsperstrip=8)
     offset, count = segments(good)[2]
@@ -38,7 +38,7 @@ def test_jpeg_strip_cut_short(device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("compression", ["lzw", "zlib"])
-def test_both_devices_give_the_same_verdict_on_altered_strips(compression, small_bands):
+def test_both_devices_give_the_same_verdict_on_altered_strips(compression, small_slabs):
     good = tiff(IMAGE >> 12, compression=compression, rowsperstrip=20)
     generator = np.random.default_rng(0)
     for position in generator.integers(segments(good)[0][0], len(good), 60):

@@ -13,7 +13,7 @@ from numpy.testing import assert_array_equal
 
 import unspool.tiff
 from tests.tiff.files import noise
-from unspool.tiff.lzw import decoded_size
+from unspool.tiff.lzw_check import decoded_size
 
 
 @pytest.fixture(scope="module")

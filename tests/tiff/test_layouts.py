@@ -35,7 +35,7 @@ CODECS = {
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("codec", CODECS)
-def test_whole_and_region(device, small_bands, tmp_path, layout, codec):
+def test_whole_and_region(device, small_slabs, tmp_path, layout, codec):
     image = noise((45, 70, 3))
     path = tmp_path / "image.tif"
     options = LAYOUTS[layout] | CODECS[codec] | ({"byteorder": "<"} if codec == "png" else {})
@@ -57,7 +57,7 @@ def test_sample_types(device, dtype, byteorder):
 
 
 @pytest.mark.parametrize("codec", ["none", "lzw predictor", "deflate predictor"])
-def test_batch_at_the_real_band_size(device, codec):
+def test_batch_at_the_real_slab_size(device, codec):
     images = [noise((1100, 1500, 3), seed=seed) >> 6 * seed for seed in range(3)]
     images[2][200:900] = 7  # long LZW strings
     files = [

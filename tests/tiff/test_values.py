@@ -8,7 +8,7 @@ from unspool.tiff import describe_tiff
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
-def test_orientation_and_region_follow_the_viewer(device, small_bands, orientation):
+def test_orientation_and_region_follow_the_viewer(device, small_slabs, orientation):
     image = noise((45, 70, 3), np.uint8)
     reference = Image.fromarray(image)
     reference.getexif()[274] = orientation
@@ -38,7 +38,7 @@ def test_min_is_white_inverts_gray_but_not_alpha(device):
 
 
 @pytest.mark.parametrize(("index_type", "white"), [(np.uint8, 65535), (np.uint16, 65535), (np.uint8, 255)])
-def test_palette_is_expanded(device, small_bands, index_type, white):
+def test_palette_is_expanded(device, small_slabs, index_type, white):
     indices = noise((45, 70), index_type)
     colours = noise((3, np.iinfo(index_type).max + 1), seed=1) & white
     data = tiff(indices, photometric="palette", colormap=colours, compression="lzw", predictor=True, tile=(32, 32))

@@ -54,7 +54,7 @@ def test_formats_that_only_some_gpus_have(encoder, codec, pixel_format, decoders
     from unspool.video import nvdec, surfaces
 
     [message] = decoders_used(encode(encoder, pixel_format=pixel_format))
-    supported = nvdec.capabilities(0, codec, surfaces.LAYOUTS[pixel_format])["supported"]
+    supported = nvdec.capabilities(0, codec, surfaces.SURFACE_FORMATS[pixel_format])["supported"]
     assert ("decoded on NVDEC" if supported else "this GPU does not decode") in message
 
 

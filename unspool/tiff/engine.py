@@ -1,4 +1,4 @@
-"""Decoding bands in parallel into their places in the result, within a fixed amount of working memory."""
+"""Decoding slabs in parallel into their places in the result, within a fixed amount of working memory."""
 
 import os
 from collections.abc import Sequence
@@ -11,30 +11,30 @@ from unspool.common.devices import Array
 from unspool.common.errors import InputError
 from unspool.common.limits import check_limit, limit
 from unspool.common.sources import Region
-from unspool.tiff.bands import Band, cut_bands, decode_band, is_sliceable
 from unspool.tiff.layout import Layout
+from unspool.tiff.slabs import Slab, cut_slabs, decode_slab, is_sliceable
 from unspool.tiff.threads import share_out
 from unspool.tiff.values import coloured, needs_colouring
 
 WORKING_BYTES = 256 * 2**20
 MAX_WORKERS = 16
 BYTES_WORTH_A_THREAD = 2**19
-CACHED_SAMPLES = 2**18  # converted at a time, so that the steps' temporaries stay in the CPU's cache
+CACHED_SAMPLES = 2**18  # converted at a time, so that the temporaries stay in the CPU's cache
 SAMPLES_PER_PIXEL_ALLOWED = 8
 
 
 @dataclass(frozen=True)
 class Task:
-    """One band, and the part of the result that it fills."""
+    """One slab, and the part of the result that it fills."""
 
-    band: Band
-    crop: tuple[slice, slice]  # of the band's rows and columns
+    slab: Slab
+    crop: tuple[slice, slice]  # of the slab's rows and columns
     target: Array  # C,H,W view of the result
     terms: Array | None  # values.coefficients for these channels; None copies the stored samples
 
     @property
     def needs_colouring(self) -> bool:
-        return self.terms is not None and needs_colouring(self.band.layout)
+        return self.terms is not None and needs_colouring(self.slab.layout)
 
 
 def check_size(layout: Layout, height: int, width: int) -> None:
@@ -52,17 +52,17 @@ def check_size(layout: Layout, height: int, width: int) -> None:
             )
 
 
-def plan(layout: Layout, window: Region, target: Array, terms: Array | None, band_scale: int = 1) -> list[Task]:
+def plan_tasks(layout: Layout, window: Region, target: Array, terms: Array | None, slab_scale: int = 1) -> list[Task]:
     """The tasks that fill a C,H,W `target` from a window of the stored image."""
     top, left, height, width = window
     tasks = []
-    for band in cut_bands(layout, window, band_scale):
-        rows, target_rows = _overlap(band.top, band.rows, top, height)
-        columns, target_columns = _overlap(band.left, band.plane.segment_width, left, width)
-        first = band.plane.first_band
-        channels = slice(first, first + band.plane.samples) if len(layout.planes) > 1 else slice(None)
+    for slab in cut_slabs(layout, window, slab_scale):
+        rows, target_rows = _overlap(slab.top, slab.rows, top, height)
+        columns, target_columns = _overlap(slab.left, slab.plane.segment_width, left, width)
+        first = slab.plane.first_band
+        channels = slice(first, first + slab.plane.samples) if len(layout.planes) > 1 else slice(None)
         part = target[channels, target_rows, target_columns]
-        tasks.append(Task(band, (rows, columns), part, None if terms is None else terms[:, channels]))
+        tasks.append(Task(slab, (rows, columns), part, None if terms is None else terms[:, channels]))
     return tasks
 
 
@@ -72,12 +72,12 @@ def _overlap(start: int, length: int, other_start: int, other_length: int) -> tu
 
 
 def _worker_count(tasks: Sequence[Task], bytes_each: int) -> int:
-    worthwhile = sum(task.band.rows * task.band.row_bytes for task in tasks) // BYTES_WORTH_A_THREAD
+    worthwhile = sum(task.slab.rows * task.slab.row_bytes for task in tasks) // BYTES_WORTH_A_THREAD
     return max(1, min(len(os.sched_getaffinity(0)), MAX_WORKERS, len(tasks), worthwhile, WORKING_BYTES // bytes_each))
 
 
 def run_on_cpu(tasks: Sequence[Task]) -> None:
-    size = max(task.band.buffer_bytes for task in tasks)
+    size = max(task.slab.buffer_bytes for task in tasks)
     # A codec may hold its input and its own copy of the output beside the buffer.
     workers = [_CpuWorker(size) for _ in range(_worker_count(tasks, 2 * size))]
     with ThreadPoolExecutor(len(workers), "unspool-tiff") as pool:
@@ -89,13 +89,13 @@ class _CpuWorker:
         self._buffer = np.empty(size, np.uint8)
 
     def __call__(self, task: Task) -> None:
-        samples = decode_band(task.band, self._buffer)[task.crop]
-        step = max(1, CACHED_SAMPLES // samples[0].size)
-        for row in range(0, len(samples), step):
-            part = samples[row : row + step]
+        samples = decode_slab(task.slab, self._buffer)[task.crop]
+        rows_each = max(1, CACHED_SAMPLES // samples[0].size)
+        for row in range(0, len(samples), rows_each):
+            part = samples[row : row + rows_each]
             if task.needs_colouring:
-                part = coloured(task.band.layout, part)
-            _convert(part.transpose(2, 0, 1), task.terms, task.target[:, row : row + step])
+                part = coloured(task.slab.layout, part)
+            _convert(part.transpose(2, 0, 1), task.terms, task.target[:, row : row + rows_each])
 
 
 def _convert(samples: np.ndarray, terms: np.ndarray | None, target: np.ndarray) -> None:

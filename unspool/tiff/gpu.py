@@ -1,4 +1,4 @@
-"""The engine on the GPU. The host's threads fill pinned buffers with rounds, and the calling thread queues each one.
+"""The engine on the GPU. The host's threads fill pinned buffers with uploads, and the calling thread queues each one.
 
 Only that thread calls CUDA. Every call hands over Python's lock, so several callers spend their time waking each other.
 docs/tiff.md says why DALI is not the decoder here.
@@ -18,15 +18,15 @@ import cupyx
 import numpy as np
 
 from unspool.common.devices import Array
-from unspool.tiff.bands import Band
 from unspool.tiff.engine import MAX_WORKERS, Task
-from unspool.tiff.rounds import Round, group_rounds
+from unspool.tiff.slabs import Slab
 from unspool.tiff.staging import Staging
 from unspool.tiff.threads import Started
+from unspool.tiff.uploads import Upload, group_uploads
 
 SCRATCH_BYTES = 320 * 2**20
-MAX_LANES = 6
-SPARE_BUFFERS = 5  # so that a lane has its next round while the host's threads copy others
+MAX_STREAMS = 6
+SPARE_BUFFERS = 5  # so that a stream has its next upload while the host's threads copy others
 THREADS = 512  # as in kernels.cu
 LAUNCHES = {"lzw": ["decode_lzw"], "deflate": ["decode_deflate", "check_adler"]}
 
@@ -43,39 +43,41 @@ _normalize = cupy.ElementwiseKernel(
 )
 
 
-class _Lane(NamedTuple):
+class _Stream(NamedTuple):
     """A stream, and its share of the scratch memory."""
 
-    stream: cupy.cuda.Stream
+    cuda: cupy.cuda.Stream
     samples: Array
     packed: Array
 
 
 def run_on_gpu(tasks: Sequence[Task]) -> None:
-    rounds = group_rounds(tasks)
-    sample_bytes = max(each.sample_bytes for each in rounds)
-    packed_bytes = max(each.packed_bytes for each in rounds)
-    # A round that needs colouring is one thread's work.
-    most = MAX_WORKERS if any(each.tasks[0].needs_colouring for each in rounds) else MAX_LANES
-    count = max(1, min(most, len(rounds), SCRATCH_BYTES // (sample_bytes + packed_bytes)))
+    uploads = group_uploads(tasks)
+    sample_bytes = max(each.sample_bytes for each in uploads)
+    packed_bytes = max(each.packed_bytes for each in uploads)
+    # An upload that needs colouring is one thread's work.
+    most = MAX_WORKERS if any(each.tasks[0].needs_colouring for each in uploads) else MAX_STREAMS
+    count = max(1, min(most, len(uploads), SCRATCH_BYTES // (sample_bytes + packed_bytes)))
     needed = count * (sample_bytes + packed_bytes)
     # Large calls all ask for the same size, so that CuPy's pool keeps one scratch block rather than one of each size.
     scratch = cupy.empty(max(needed, SCRATCH_BYTES) if needed > SCRATCH_BYTES // 8 else needed, np.uint8)
-    lanes = [
-        _Lane(cupy.cuda.Stream(non_blocking=True), part[:sample_bytes], part[sample_bytes:])
+    streams = [
+        _Stream(cupy.cuda.Stream(non_blocking=True), part[:sample_bytes], part[sample_bytes:])
         for part in scratch[:needed].reshape(count, -1)
     ]
-    # A round too large to share the scratch memory should not be pinned several times over either.
-    buffers = min(len(rounds), count + min(count - 1, SPARE_BUFFERS))
+    # An upload too large to share the scratch memory should not be pinned several times over either.
+    buffers = min(len(uploads), count + min(count - 1, SPARE_BUFFERS))
     # The pool may have handed out memory that work queued on the caller's stream still uses.
     cupy.cuda.get_current_stream().synchronize()
-    _pump(deque(rounds), lanes, [cupyx.empty_pinned(max(sample_bytes, packed_bytes), np.uint8) for _ in range(buffers)])
+    _pump(
+        deque(uploads), streams, [cupyx.empty_pinned(max(sample_bytes, packed_bytes), np.uint8) for _ in range(buffers)]
+    )
 
 
-def _pump(waiting: deque[Round], lanes: list[_Lane], free: list[np.ndarray]) -> None:
+def _pump(waiting: deque[Upload], streams: list[_Stream], free: list[np.ndarray]) -> None:
     filling: deque[tuple[Staging, Started]] = deque()
     queued: deque[tuple[Staging, cupy.cuda.Event]] = deque()
-    turns = itertools.cycle(lanes)
+    turns = itertools.cycle(streams)
     try:
         while waiting or filling or queued:
             if waiting and free:
@@ -96,59 +98,59 @@ def _pump(waiting: deque[Round], lanes: list[_Lane], free: list[np.ndarray]) -> 
     finally:
         for _, started in filling:
             started.wait()
-        for lane in lanes:
-            lane.stream.synchronize()
+        for stream in streams:
+            stream.cuda.synchronize()
 
 
-def _queue(staging: Staging, lane: _Lane) -> cupy.cuda.Event:
+def _queue(staging: Staging, stream: _Stream) -> cupy.cuda.Event:
     work = staging.work
-    with lane.stream:
+    with stream.cuda:
         if work.tasks[0].needs_colouring:
-            _upload_colours(staging, lane)
+            _upload_colours(staging, stream)
         elif work.codec:
-            _decompress(staging, work.codec, lane)
+            _decompress(staging, work.codec, stream)
         else:
-            lane.samples[: work.sample_bytes].set(staging.pinned[: work.sample_bytes], lane.stream)
+            stream.samples[: work.sample_bytes].set(staging.pinned[: work.sample_bytes], stream.cuda)
             for task, start in zip(work.tasks, work.starts, strict=True):
-                _restore(task.band, lane.samples[start:], task.band.rows)
-                _place(task, lane.samples, start)
-    return lane.stream.record(cupy.cuda.Event(disable_timing=True))
+                _restore(task.slab, stream.samples[start:], task.slab.rows)
+                _place(task, stream.samples, start)
+    return stream.cuda.record(cupy.cuda.Event(disable_timing=True))
 
 
-def _decompress(staging: Staging, codec: str, lane: _Lane) -> None:
+def _decompress(staging: Staging, codec: str, stream: _Stream) -> None:
     tasks, segments = staging.work.tasks, len(staging.table) // 2
-    height = tasks[0].band.plane.segment_height
-    whole = height * tasks[0].band.row_bytes
-    lane.packed[: staging.packed_bytes].set(staging.pinned[: staging.packed_bytes], lane.stream)
-    table = lane.packed[: staging.table.nbytes].view(np.int32)
+    height = tasks[0].slab.plane.segment_height
+    whole = height * tasks[0].slab.row_bytes
+    stream.packed[: staging.packed_bytes].set(staging.pinned[: staging.packed_bytes], stream.cuda)
+    table = stream.packed[: staging.table.nbytes].view(np.int32)
     for name in LAUNCHES[codec]:
-        _KERNELS.get_function(name)((segments,), (THREADS,), (lane.packed, table, lane.samples, np.int32(whole)))
-    table.get(lane.stream, out=staging.table, blocking=False)
-    _restore(tasks[0].band, lane.samples, segments * height)
+        _KERNELS.get_function(name)((segments,), (THREADS,), (stream.packed, table, stream.samples, np.int32(whole)))
+    table.get(stream.cuda, out=staging.table, blocking=False)
+    _restore(tasks[0].slab, stream.samples, segments * height)
     start = 0
     for task in tasks:
-        _place(task, lane.samples, start)
-        start += len(task.band.segments) * whole
+        _place(task, stream.samples, start)
+        start += len(task.slab.segments) * whole
 
 
-def _upload_colours(staging: Staging, lane: _Lane) -> None:
+def _upload_colours(staging: Staging, stream: _Stream) -> None:
     [task], row = staging.work.tasks, 0
     for colours in staging.colours:
-        uploaded = lane.samples[: colours.nbytes].view(colours.dtype).reshape(colours.shape)
-        uploaded.set(colours, lane.stream)
+        uploaded = stream.samples[: colours.nbytes].view(colours.dtype).reshape(colours.shape)
+        uploaded.set(colours, stream.cuda)
         _convert(uploaded, task.terms, task.target[:, row : row + len(colours)])
         row += len(colours)
 
 
 def _place(task: Task, samples: Array, start: int) -> None:
-    stored = cupy.ndarray(task.band.shape, task.band.layout.stored_dtype, samples.data + start)
+    stored = cupy.ndarray(task.slab.shape, task.slab.layout.stored_dtype, samples.data + start)
     _convert(stored[task.crop], task.terms, task.target)
 
 
-def _restore(band: Band, samples: Array, rows: int) -> None:
-    if band.swapped or band.differenced:
-        _, width, bands = band.shape
-        options = map(np.int32, (width, bands, band.layout.stored_dtype.itemsize, band.swapped, band.differenced))
+def _restore(slab: Slab, samples: Array, rows: int) -> None:
+    if slab.swapped or slab.differenced:
+        _, width, bands = slab.shape
+        options = map(np.int32, (width, bands, slab.layout.stored_dtype.itemsize, slab.swapped, slab.differenced))
         _KERNELS.get_function("restore_rows")((rows, bands), (THREADS,), (samples, *options))
 
 

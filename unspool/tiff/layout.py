@@ -12,8 +12,8 @@ from tifffile import COMPRESSION, PHOTOMETRIC
 from unspool.common.errors import InputError, SetupError
 from unspool.common.limits import check_limit
 from unspool.common.sources import Source, source_name
-from unspool.tiff.pages import Page, check_tags, select_pages
-from unspool.tiff.storage import Storage
+from unspool.tiff.file_bytes import FileBytes
+from unspool.tiff.pages import PagePlace, check_tags, select_pages
 
 SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 JPEG_COMPRESSIONS = {6, 7, 33007, 34892}
@@ -43,7 +43,7 @@ class Plane:
 
 @dataclass(frozen=True)
 class Layout:
-    storage: Storage
+    file: FileBytes
     planes: list[Plane]
     height: int  # as stored, before the orientation is applied
     width: int
@@ -56,7 +56,7 @@ class Layout:
 
     @property
     def name(self) -> str:
-        return self.storage.name
+        return self.file.name
 
     @property
     def directory(self) -> Any:
@@ -71,20 +71,20 @@ class Layout:
 
 def describe_tiff(source: Source, *, name: str | None = None, page: int | None = None) -> Layout:
     """Check a TIFF's headers, decoding no pixels. The result has `shape` (H, W, C, as shown) and `stored_dtype`."""
-    storage = Storage(source, name or source_name(source))
-    with storage.open() as file, damage_reported(storage.name, "its TIFF header"):
-        if file.read(4) not in SIGNATURES:
-            cause = "is not a TIFF file" if storage.size else "is empty"
-            raise InputError(f"{storage.name} {cause}. Pass a TIFF or a BigTIFF.")
-        file.seek(0)
+    file = FileBytes(source, name or source_name(source))
+    with file.open() as opened, damage_reported(file.name, "its TIFF header"):
+        if opened.read(4) not in SIGNATURES:
+            cause = "is not a TIFF file" if file.size else "is empty"
+            raise InputError(f"{file.name} {cause}. Pass a TIFF or a BigTIFF.")
+        opened.seek(0)
         # An OME header can name other files; they must never be opened.
-        with tifffile.TiffFile(file, name="image.tif", _multifile=False, is_scanimage=False) as tiff:
-            pages = select_pages(tiff, page, storage.name)
-            check_limit("bands", len(pages) * pages[0].directory.samplesperpixel, storage.name)
+        with tifffile.TiffFile(opened, name="image.tif", _multifile=False, is_scanimage=False) as tiff:
+            pages = select_pages(tiff, page, file.name)
+            check_limit("bands", len(pages) * pages[0].directory.samplesperpixel, file.name)
             for directory, _ in pages:
-                check_tags(tiff, directory, storage.name)
-                _check_supported(directory, storage.name)
-            return _layout(storage, pages)
+                check_tags(tiff, directory, file.name)
+                _check_supported(directory, file.name)
+            return _layout(file, pages)
 
 
 @contextmanager
@@ -118,11 +118,11 @@ def _check_supported(directory: Any, name: str) -> None:
     raise InputError(f"{name} uses {feature}, which cannot be read. Export it as an ordinary 8-, 16- or 32-bit TIFF.")
 
 
-def _layout(storage: Storage, pages: list[Page]) -> Layout:
+def _layout(file: FileBytes, pages: list[PagePlace]) -> Layout:
     first = pages[0].directory
     planes: list[Plane] = []
     for number, page in enumerate(pages):
-        planes += _planes(storage, page, number * first.samplesperpixel)
+        planes += _planes(file, page, number * first.samplesperpixel)
     photometric = _photometric(first)
     if photometric == PHOTOMETRIC.PALETTE and len(pages) > 1:
         photometric = PHOTOMETRIC.MINISBLACK  # a channel's colour table only tints it on screen
@@ -130,7 +130,7 @@ def _layout(storage: Storage, pages: list[Page]) -> Layout:
     bits = first.dtype.itemsize * 8 if isinstance(first.bitspersample, tuple) else first.bitspersample
     orientation = first.tags.valueof(274, 1)
     return Layout(
-        storage=storage,
+        file=file,
         planes=planes,
         height=int(first.imagelength),
         width=int(first.imagewidth),
@@ -139,7 +139,7 @@ def _layout(storage: Storage, pages: list[Page]) -> Layout:
         bits=bits,
         photometric=photometric,
         orientation=int(orientation) if orientation in range(1, 9) else 1,
-        palette=_palette(first, storage.name) if photometric == PHOTOMETRIC.PALETTE else None,
+        palette=_palette(first, file.name) if photometric == PHOTOMETRIC.PALETTE else None,
     )
 
 
@@ -166,7 +166,7 @@ def _palette(directory: Any, name: str) -> np.ndarray:
     return np.ascontiguousarray(colours * np.uint16(257 if colours.max() < 256 else 1))
 
 
-def _planes(storage: Storage, page: Page, first_band: int) -> list[Plane]:
+def _planes(file: FileBytes, page: PagePlace, first_band: int) -> list[Plane]:
     directory = page.directory
     count, _, height, width, samples = directory.shaped
     if directory.is_tiled:
@@ -177,20 +177,20 @@ def _planes(storage: Storage, page: Page, first_band: int) -> list[Plane]:
     total = count * down * across
     listed = min(len(directory.dataoffsets), len(directory.databytecounts))
     if listed < total:
-        check_limit("pixels", height * width, storage.name)
+        check_limit("pixels", height * width, file.name)
         raise InputError(
-            f"{storage.name} is damaged: it lists {listed:,} of the {total:,} strips or tiles that {height}x{width} "
+            f"{file.name} is damaged: it lists {listed:,} of the {total:,} strips or tiles that {height}x{width} "
             "pixels need. Copy or export it again."
         )
     offsets = np.array(directory.dataoffsets[:total], np.int64).reshape(count, down, across)
     counts = np.array(directory.databytecounts[:total], np.int64).reshape(count, down, across)
     if (((offsets <= 0) | (counts <= 0)) & ((offsets != 0) | (counts != 0))).any():
-        raise InputError(f"{storage.name} is damaged: a strip or tile has no position or no length. Export it again.")
+        raise InputError(f"{file.name} is damaged: a strip or tile has no position or no length. Export it again.")
     if directory.compression == COMPRESSION.NONE and not directory.is_subsampled:
-        counts = _uncompressed_counts(storage, directory, counts, rows, columns)
-    if page.shift > storage.size or (counts > storage.size - page.shift - offsets).any():
+        counts = _uncompressed_counts(file, directory, counts, rows, columns)
+    if page.shift > file.size or (counts > file.size - page.shift - offsets).any():
         raise InputError(
-            f"{storage.name} is truncated: it has {storage.size:,} bytes, and its pixels run to byte "
+            f"{file.name} is truncated: it has {file.size:,} bytes, and its pixels run to byte "
             f"{int((offsets + counts).max()) + page.shift:,}. Copy or export it again."
         )
     offsets += page.shift
@@ -204,19 +204,19 @@ def _planes(storage: Storage, page: Page, first_band: int) -> list[Plane]:
     ]
 
 
-def _uncompressed_counts(storage: Storage, directory: Any, counts: np.ndarray, rows: int, columns: int) -> np.ndarray:
+def _uncompressed_counts(file: FileBytes, directory: Any, counts: np.ndarray, rows: int, columns: int) -> np.ndarray:
     """The bytes of each segment that lie inside the image. Writers often overstate the last strip."""
     _, _, height, width, samples = directory.shaped
     depth = directory.bitspersample
     row_bytes = -(-columns * (sum(depth) if isinstance(depth, tuple) else depth * samples) // 8)
-    if rows * row_bytes <= storage.size:
+    if rows * row_bytes <= file.size:
         needed = np.minimum(rows, height - rows * np.arange(counts.shape[1]))[:, None] * row_bytes * (counts > 0)
         if (counts >= needed).all():
             return needed
     elif not counts.any() or (height < rows and height * row_bytes <= counts.min()):
         return np.minimum(counts, height * row_bytes)
-    check_limit("pixels", height * width, storage.name)
+    check_limit("pixels", height * width, file.name)
     raise InputError(
-        f"{storage.name} is truncated or damaged: it holds fewer bytes than {height}x{width} pixels need. "
+        f"{file.name} is truncated or damaged: it holds fewer bytes than {height}x{width} pixels need. "
         "Copy or export it again."
     )

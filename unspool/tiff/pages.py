@@ -17,19 +17,19 @@ OME_SIDE_IMAGES = {"thumbnail", "thumbnail image", "label", "label image", "macr
 PIXEL_TAGS = {256, 257, 258, 259, 262, 266, 273, 274, 277, 278, 279, 284, 317, 320, 322, 323, 324, 325, 338, 339, 347}
 
 
-class Page(NamedTuple):
+class PagePlace(NamedTuple):
     directory: Any  # tifffile.TiffPage
     shift: int = 0  # bytes past the directory's own pixels, in a stack that has only one directory
 
 
-def select_pages(tiff: Any, page: int | None, name: str) -> list[Page]:
+def select_pages(tiff: Any, page: int | None, name: str) -> list[PagePlace]:
     """Return the one page asked for, or the pages that are the channels of one image."""
     if page is not None:
         return [_numbered_page(tiff, page, name)]
     directories = list(_full_resolution(tiff, name))
     count = _stack_depth(tiff, directories)
     if count == 1:
-        return [Page(directories[0])]
+        return [PagePlace(directories[0])]
     channels = _channel_pages(tiff, directories, count)
     if channels is None:
         raise InputError(f"{name} has {count} pages. Choose one with page=0 to page={count - 1}.")
@@ -44,7 +44,7 @@ def check_tags(tiff: Any, directory: Any, name: str) -> None:
         raise InputError(f"{name} is truncated or damaged: TIFF tag {lost[0]} cannot be read. Copy or export it again.")
 
 
-def _numbered_page(tiff: Any, page: int, name: str) -> Page:
+def _numbered_page(tiff: Any, page: int, name: str) -> PagePlace:
     try:
         number = operator.index(page)
     except TypeError:
@@ -53,11 +53,11 @@ def _numbered_page(tiff: Any, page: int, name: str) -> Page:
         raise InputError(f"{name}: page is {page!r}; give a whole number from 0.")
     directories = list(itertools.islice(_full_resolution(tiff, name), min(number + 1, 2**31)))
     if number < len(directories):
-        return Page(directories[number])
+        return PagePlace(directories[number])
     count = _stack_depth(tiff, directories)
     if number >= count:
         raise InputError(f"{name} has no page {number}. Choose one from page=0 to page={count - 1}.")
-    return Page(directories[0], number * directories[0].nbytes)
+    return PagePlace(directories[0], number * directories[0].nbytes)
 
 
 def _raw_directory(tiff: Any, directory: Any) -> tuple[set[int], int | None]:
@@ -138,7 +138,7 @@ def _stack_depth(tiff: Any, directories: list[Any]) -> int:
     return 1
 
 
-def _channel_pages(tiff: Any, directories: list[Any], count: int) -> list[Page] | None:
+def _channel_pages(tiff: Any, directories: list[Any], count: int) -> list[PagePlace] | None:
     first = directories[0]
     if any((other.shaped, other.bitspersample, other.dtype) != _format(first) for other in directories):
         return None
@@ -149,12 +149,12 @@ def _channel_pages(tiff: Any, directories: list[Any], count: int) -> list[Page] 
         # The XML may list channels in another order than the file, or keep some in other files.
         ordered = [by_offset.get(entry.offset) if entry is not None else None for entry in series]
         if set(series.axes) - set("YXS") == {"C"} and len(ordered) == count and None not in ordered:
-            return [Page(directory) for directory in ordered]
+            return [PagePlace(directory) for directory in ordered]
     elif tiff.is_imagej and tiff.imagej_metadata.get("channels") == count == tiff.imagej_metadata.get("images", count):
         if len(directories) == count:
-            return [Page(directory) for directory in directories]
+            return [PagePlace(directory) for directory in directories]
         if count * first.nbytes <= tiff.filehandle.size:
-            return [Page(first, index * first.nbytes) for index in range(count)]
+            return [PagePlace(first, index * first.nbytes) for index in range(count)]
     return None
 
 

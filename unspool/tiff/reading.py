@@ -12,9 +12,9 @@ from unspool.common.devices import Array, Device, array_module, resolve_device
 from unspool.common.errors import InputError
 from unspool.common.limits import check_limit
 from unspool.common.sources import Source, check_region, source_name
-from unspool.tiff.engine import Task, check_size, plan, run_on_cpu
+from unspool.tiff.engine import Task, check_size, plan_tasks, run_on_cpu
 from unspool.tiff.layout import Layout, describe_tiff
-from unspool.tiff.rounds import band_scale
+from unspool.tiff.uploads import slab_scale
 from unspool.tiff.values import as_stored, check_viewable, coefficients, needs_colouring
 
 
@@ -68,13 +68,13 @@ def read_tiffs(
         batch = xp.empty(shape, layouts[0].stored_dtype if stored else kind)
         tasks = []
         for layout, window, picture in zip(layouts, regions, batch, strict=True):
-            scale = band_scale(layout) if place == "gpu" else 1
+            scale = slab_scale(layout) if place == "gpu" else 1
             if stored:
-                tasks += plan(layout, window, picture, None, scale)
+                tasks += plan_tasks(layout, window, picture, None, scale)
             else:
                 target, window = as_stored(layout, picture, window)
                 white = white_level if layout.palette is None else None  # a colour map has its own white
-                tasks += plan(layout, window, target, xp.asarray(coefficients(layout, white, means, stds)), scale)
+                tasks += plan_tasks(layout, window, target, xp.asarray(coefficients(layout, white, means, stds)), scale)
         _runner(place)(tasks)
     except MemoryError as error:
         raise InputError(
@@ -109,7 +109,7 @@ def read_picture(layout: Layout) -> np.ndarray:
     unchanged = layout.bits == picture.itemsize * 8 and not (
         needs_colouring(layout) or layout.photometric == PHOTOMETRIC.MINISWHITE
     )
-    run_on_cpu(plan(layout, window, target, None if unchanged else terms))
+    run_on_cpu(plan_tasks(layout, window, target, None if unchanged else terms))
     return picture
 
 

@@ -1,22 +1,22 @@
-"""The host's half of a round: filling a pinned buffer with what the GPU will be sent."""
+"""The host's half of an upload: filling a pinned buffer with what the GPU will be sent."""
 
 import numpy as np
 
-from unspool.tiff.bands import decode_band, fill_jobs
-from unspool.tiff.rounds import COLOURING_GROWTH, GAP_BYTES, TABLE_BYTES, Round
+from unspool.tiff.slabs import decode_slab, fill_jobs
+from unspool.tiff.streaming_copy import streaming_copy
 from unspool.tiff.threads import Job
-from unspool.tiff.uncached import copy_uncached
+from unspool.tiff.uploads import COLOURING_GROWTH, GAP_BYTES, TABLE_BYTES, Upload
 from unspool.tiff.values import coloured
 
 
 class Staging:
-    """For a codec that the GPU runs, `pinned` holds `table` and then the segments. Otherwise it holds the bands."""
+    """For a codec that the GPU runs, `pinned` holds `table` and then the segments. Otherwise it holds the slabs."""
 
-    def __init__(self, work: Round, pinned: np.ndarray) -> None:
+    def __init__(self, work: Upload, pinned: np.ndarray) -> None:
         self.work, self.pinned = work, pinned
         self.table = np.empty(0, np.int32)  # each segment's start and size
         self.packed_bytes = 0
-        self.colours: list[np.ndarray] = []  # runs of rows, each small enough for a lane
+        self.colours: list[np.ndarray] = []  # runs of rows, each small enough for a stream's scratch memory
 
     def jobs(self) -> list[Job]:
         """What fills the buffer, in any order and on any threads."""
@@ -26,25 +26,25 @@ class Staging:
         if work.codec:
             return self._copy_segments()
         places = zip(work.tasks, work.starts, strict=True)
-        return [job for task, start in places for job in fill_jobs(task.band, self.pinned[start:], copy_uncached)]
+        return [job for task, start in places for job in fill_jobs(task.slab, self.pinned[start:], streaming_copy)]
 
     def decoded_exactly(self) -> bool:
         """Read the table that the kernels sent back, in which a size is the decoded one, or -1 if irregular."""
-        bands = [task.band for task in self.work.tasks]
-        height, row_bytes = bands[0].plane.segment_height, bands[0].row_bytes
+        slabs = [task.slab for task in self.work.tasks]
+        height, row_bytes = slabs[0].plane.segment_height, slabs[0].row_bytes
         written = self.table[1::2]
         exact = written == height * row_bytes
-        lasts = np.cumsum([len(band.segments) for band in bands]) - 1
-        exact[lasts] |= written[lasts] == [((band.rows - 1) % height + 1) * row_bytes for band in bands]
+        lasts = np.cumsum([len(slab.segments) for slab in slabs]) - 1
+        exact[lasts] |= written[lasts] == [((slab.rows - 1) % height + 1) * row_bytes for slab in slabs]
         return bool(exact.all())
 
     def _copy_segments(self) -> list[Job]:
-        bands = [task.band for task in self.work.tasks]
-        offsets = np.concatenate([band.offsets for band in bands])
-        counts = np.concatenate([band.counts for band in bands])
+        slabs = [task.slab for task in self.work.tasks]
+        offsets = np.concatenate([slab.offsets for slab in slabs])
+        counts = np.concatenate([slab.counts for slab in slabs])
         order, table_bytes = np.argsort(offsets), TABLE_BYTES * len(counts)
-        starts, jobs = bands[0].layout.storage.copy_jobs(
-            offsets[order], counts[order], self.pinned[table_bytes:], copy_uncached, gap=GAP_BYTES
+        starts, jobs = slabs[0].layout.file.copy_jobs(
+            offsets[order], counts[order], self.pinned[table_bytes:], streaming_copy, gap=GAP_BYTES
         )
         self.table = self.pinned[:table_bytes].view(np.int32)
         self.table[2 * order], self.table[1::2] = table_bytes + starts, counts
@@ -53,7 +53,7 @@ class Staging:
 
     def _colour(self) -> None:
         [task] = self.work.tasks
-        samples = decode_band(task.band, self.pinned)[task.crop]
-        step = self.work.sample_bytes // (COLOURING_GROWTH * task.band.row_bytes)
-        for row in range(0, len(samples), step):
-            self.colours.append(np.ascontiguousarray(coloured(task.band.layout, samples[row : row + step])))
+        samples = decode_slab(task.slab, self.pinned)[task.crop]
+        rows_each = self.work.sample_bytes // (COLOURING_GROWTH * task.slab.row_bytes)
+        for row in range(0, len(samples), rows_each):
+            self.colours.append(np.ascontiguousarray(coloured(task.slab.layout, samples[row : row + rows_each])))

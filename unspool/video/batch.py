@@ -12,9 +12,9 @@ from unspool.common.errors import InputError
 from unspool.common.sources import Source, source_name
 from unspool.video import software
 from unspool.video.appearance import Orientation
-from unspool.video.canvas import Canvas
 from unspool.video.clip import Clip, Run, open_clip
-from unspool.video.request import Request, check_requests, check_size
+from unspool.video.frame_array import FrameArray
+from unspool.video.request import ClipRequest, check_requests, check_size
 
 T = TypeVar("T")
 
@@ -65,60 +65,62 @@ def read_frames(
     requests = check_requests(clips, indices, seconds, names)
     size = check_size(size)
     if resolve_device(device) == "gpu":
-        from unspool.video.gpu import GpuBackend
+        from unspool.video.gpu import GpuDecoder
 
-        backend: Backend = GpuBackend()
+        decoder: Decoder = GpuDecoder()
     else:
-        backend = CpuBackend()
+        decoder = CpuDecoder()
     # Threads that the batch leaves idle take distant parts of one clip.
-    lanes = max(1, backend.threads // max(1, len(requests)))
-    pool = _pool("clips", backend.threads, os.getpid())
+    shares = max(1, decoder.threads // max(1, len(requests)))
+    pool = _pool("clips", decoder.threads, os.getpid())
     # A batch ends with its last clip, so those that probably take least go last.
     order = sorted(range(len(requests)), key=lambda place: -max(requests[place].indices, default=0))
-    started = {place: pool.submit(_read_clip, requests[place], size, rotate, backend, lanes) for place in order}
+    started = {place: pool.submit(_read_clip, requests[place], size, rotate, decoder, shares) for place in order}
     return _gather([started[place] for place in range(len(requests))])
 
 
-class Backend(Protocol):
+class Decoder(Protocol):
     threads: int
 
-    def canvas(self, frames: list[int], size: tuple[int, int], orientation: Orientation) -> Canvas: ...
-    def decode(self, clip: Clip, runs: list[Run], canvas: Any) -> None: ...
+    def allocate(self, frames: list[int], size: tuple[int, int], orientation: Orientation) -> FrameArray: ...
+    def decode(self, clip: Clip, runs: list[Run], result: Any) -> None: ...
 
 
-class CpuBackend:
+class CpuDecoder:
     def __init__(self) -> None:
         self.threads = min(32, len(os.sched_getaffinity(0)))
 
-    def canvas(self, frames: list[int], size: tuple[int, int], orientation: Orientation) -> Canvas:
-        return Canvas(frames, size, orientation)
+    def allocate(self, frames: list[int], size: tuple[int, int], orientation: Orientation) -> FrameArray:
+        return FrameArray(frames, size, orientation)
 
-    def decode(self, clip: Clip, runs: list[Run], canvas: Canvas) -> None:
+    def decode(self, clip: Clip, runs: list[Run], result: FrameArray) -> None:
         for run in runs:
-            software.decode_run(clip, run, canvas.put)
+            software.decode_run(clip, run, result.put)
 
 
-def _read_clip(request: Request, size: tuple[int, int] | None, rotate: bool, backend: Backend, lanes: int) -> Array:
+def _read_clip(
+    request: ClipRequest, size: tuple[int, int] | None, rotate: bool, decoder: Decoder, shares: int
+) -> Array:
     with open_clip(request.source, request.name) as clip:
         frames = [_frame_number(clip, index) for index in request.indices] or list(map(clip.frame_at, request.seconds))
         orientation = clip.appearance.orientation if rotate else Orientation()
         if orientation is None:
             raise InputError(f"{clip.name} is to be shown at an angle that is no multiple of 90. Pass rotate=False.")
-        canvas = backend.canvas(frames, size or _shown_size(clip, orientation), orientation)
-        runs = clip.plan(sorted(set(frames)))
+        result = decoder.allocate(frames, size or _shown_size(clip, orientation), orientation)
+        runs = clip.runs_for(sorted(set(frames)))
 
-        def decode_lane(lane: int) -> None:
+        def decode_share(share: int) -> None:
             with open_clip(clip.reader.source, clip.name, like=clip) as view:
-                backend.decode(view, runs[lane::lanes], canvas)
+                decoder.decode(view, runs[share::shares], result)
 
-        pool = _pool("lanes", backend.threads, os.getpid())
-        others = [pool.submit(decode_lane, lane) for lane in range(1, min(lanes, len(runs)))]
+        pool = _pool("shares", decoder.threads, os.getpid())
+        others = [pool.submit(decode_share, share) for share in range(1, min(shares, len(runs)))]
         try:
-            backend.decode(clip, runs[::lanes], canvas)
+            decoder.decode(clip, runs[::shares], result)
         finally:
             wait(others)
         _gather(others)
-        return canvas.array
+        return result.array
 
 
 def _frame_number(clip: Clip, index: int) -> int:

@@ -14,10 +14,10 @@ import numpy as np
 from unspool.common.errors import InputError
 from unspool.common.sources import Source
 from unspool.video.appearance import Appearance, read_appearance
+from unspool.video.open_lock import OpenLock
 from unspool.video.reader import Packet, Reader
 from unspool.video.timeline import REORDER_LIMIT, Timeline, read_timeline
 from unspool.video.truncation import is_truncated
-from unspool.video.turns import Turn
 
 # Surveying a long file costs more than decoding a few of its frames, so the last few surveys are remembered.
 LONG_CLIP_PACKETS = 1000
@@ -45,7 +45,7 @@ class Clip:
         self._display_times: dict[int, int] = {}
         self._display_orders: dict[int, list[tuple[int, int]]] = {}  # each group's (time, packet), as far as read
 
-    def plan(self, frames: list[int]) -> list[Run]:
+    def runs_for(self, frames: list[int]) -> list[Run]:
         """`frames` are distinct and ascending."""
         if frames and self.timeline.origin == "decoder":
             return [Run(int(self._keys[0]), self.timeline.packet_count - 1, {frame: frame for frame in frames})]
@@ -123,18 +123,18 @@ class Clip:
 @contextmanager
 def open_clip(source: Source, name: str, like: Clip | None = None) -> Iterator[Clip]:
     """Open a clip, or a second view of `like` for another thread. FFmpeg's errors inside the block name the clip."""
-    turn = Turn()
+    open_lock = OpenLock()
     try:
-        with Reader(source, name, turn) as reader:
+        with Reader(source, name, open_lock) as reader:
             clip = Clip(reader, (like.appearance, like.timeline) if like else None)
-            turn.end()
+            open_lock.release()
             yield clip
     except av.FFmpegError as error:
         if isinstance(error, MemoryError):
             raise
         raise InputError(f"{name} is truncated or damaged ({error.strerror}). Copy or encode it again.") from error
     finally:
-        turn.end()
+        open_lock.release()
 
 
 def _survey(reader: Reader) -> tuple[Appearance, Timeline]:

@@ -13,11 +13,11 @@ from unspool.common.devices import Array
 from unspool.video import kernels, nvdec, software
 from unspool.video.appearance import Orientation
 from unspool.video.bitstream import is_hidden, with_start_codes
-from unspool.video.canvas import Canvas
 from unspool.video.clip import Clip, Run
-from unspool.video.nvdec import Format, Picture, Unsuitable
+from unspool.video.frame_array import FrameArray
+from unspool.video.nvdec import CodedFrame, Format, Unsuitable
 from unspool.video.picture_formats import keeps_format
-from unspool.video.surfaces import LAYOUTS, LUMA_WEIGHTS, Layout
+from unspool.video.surfaces import LUMA_WEIGHTS, SURFACE_FORMATS, SurfaceFormat
 from unspool.video.truncation import records_packet_lengths
 
 log = logging.getLogger("unspool.video")
@@ -26,7 +26,7 @@ THREADS_AN_ENGINE = 2  # One parses and converts while the engine works for the 
 UPRIGHT = Orientation()
 
 
-class DeviceCanvas(Canvas):
+class GpuFrameArray(FrameArray):
     def _allocate(self, shape: tuple[int, ...]) -> Array:
         array = cupy.empty(shape, np.uint8)
         # The memory may come from an array that earlier work on this stream still uses.
@@ -46,31 +46,31 @@ class DeviceCanvas(Canvas):
             kernels.resample(self.orientation.apply(pixels), self.array[slot])
 
 
-class GpuBackend:
+class GpuDecoder:
     """Made in the calling thread, whose device and stream it then uses in the workers."""
 
     def __init__(self) -> None:
         self._gpu = cupy.cuda.runtime.getDevice()
         self._stream = cupy.cuda.get_current_stream()
         kernels.compile_kernels()
-        engines = nvdec.capabilities(self._gpu, "h264", LAYOUTS["yuv420p"])["num_decoder_engines"]
+        engines = nvdec.capabilities(self._gpu, "h264", SURFACE_FORMATS["yuv420p"])["num_decoder_engines"]
         self.threads = max(8, THREADS_AN_ENGINE * engines)
 
-    def canvas(self, frames: list[int], size: tuple[int, int], orientation: Orientation) -> Canvas:
+    def allocate(self, frames: list[int], size: tuple[int, int], orientation: Orientation) -> FrameArray:
         cupy.cuda.runtime.setDevice(self._gpu)
         with self._stream:
-            return DeviceCanvas(frames, size, orientation)
+            return GpuFrameArray(frames, size, orientation)
 
-    def decode(self, clip: Clip, runs: list[Run], canvas: DeviceCanvas) -> None:
+    def decode(self, clip: Clip, runs: list[Run], result: GpuFrameArray) -> None:
         cupy.cuda.runtime.setDevice(self._gpu)
         for run in runs:
             try:
-                nvdec.POOL.with_room(functools.partial(_decode_on_nvdec, self._gpu, clip, run, canvas))
+                nvdec.POOL.with_room(functools.partial(_decode_on_nvdec, self._gpu, clip, run, result))
                 log.debug("%s: decoded on NVDEC", clip.name)
             except Unsuitable as reason:
                 log.info("%s: decoding on the CPU, because %s", clip.name, str(reason))
                 with self._stream:
-                    software.decode_run(clip, run, canvas.put)
+                    software.decode_run(clip, run, result.put)
                 self._stream.synchronize()
 
 
@@ -87,7 +87,7 @@ def _trial(form: Format) -> _Trial:
     return _Trial()
 
 
-def _decode_on_nvdec(gpu: int, clip: Clip, run: Run, canvas: DeviceCanvas) -> None:
+def _decode_on_nvdec(gpu: int, clip: Clip, run: Run, result: GpuFrameArray) -> None:
     form = _format(gpu, clip, run)
     nvdec.check_supported(form)
     trial = _trial(form)
@@ -96,20 +96,20 @@ def _decode_on_nvdec(gpu: int, clip: Clip, run: Run, canvas: DeviceCanvas) -> No
             trial.passed = _matches_software(form, clip, run)
     if trial.passed is False:
         raise Unsuitable("NVDEC's pixels differ from FFmpeg's for this format")
-    matrix = _rgb_matrix(gpu, form.layout, clip.appearance.matrix, clip.appearance.full_range)
+    matrix = _rgb_matrix(gpu, form.surface_format, clip.appearance.matrix, clip.appearance.full_range)
     with nvdec.POOL.borrow(form) as session:
-        session.stream.wait_event(canvas.ready)
+        session.stream.wait_event(result.ready)
         for number, surface in session.decode(_pictures(form, clip, run), run.wanted):
-            slot = canvas.only_slot(run.wanted[number], (form.height, form.width))
+            slot = result.only_slot(run.wanted[number], (form.height, form.width))
             rgb = session.rgb if slot is None else slot
-            kernels.yuv_to_rgb(surface, form.layout.sample_bytes, form.layout.subsampled, matrix, rgb)
+            kernels.yuv_to_rgb(surface, form.surface_format.sample_bytes, form.surface_format.subsampled, matrix, rgb)
             if slot is None:
-                canvas.put(run.wanted[number], rgb)
+                result.put(run.wanted[number], rgb)
 
 
 def _format(gpu: int, clip: Clip, run: Run) -> Format:
     reader, look = clip.reader, clip.appearance
-    if reader.codec not in nvdec.CODECS or look.pixel_format not in LAYOUTS or look.matrix not in LUMA_WEIGHTS:
+    if reader.codec not in nvdec.CODECS or look.pixel_format not in SURFACE_FORMATS or look.matrix not in LUMA_WEIGHTS:
         raise Unsuitable(f"it is {reader.codec} in {look.pixel_format} with colour matrix {look.matrix}")
     if look.height % 2 or look.width % 2:
         raise Unsuitable("its size is odd")
@@ -118,8 +118,10 @@ def _format(gpu: int, clip: Clip, run: Run) -> Format:
     if run.last == clip.timeline.packet_count - 1 and not records_packet_lengths(reader.container_name):
         raise Unsuitable("its last packet may be cut short, which NVDEC would conceal")
     headers = reader.syntax.sequence_headers(reader.syntax.parameter_sets) if reader.syntax else {reader.extradata}
-    layout = LAYOUTS[look.pixel_format]
-    return Format(gpu, reader.codec, look.height, look.width, layout, frozenset(headers), _starts_open_gop(clip, run))
+    surface_format = SURFACE_FORMATS[look.pixel_format]
+    return Format(
+        gpu, reader.codec, look.height, look.width, surface_format, frozenset(headers), _starts_open_gop(clip, run)
+    )
 
 
 def _starts_open_gop(clip: Clip, run: Run) -> bool:
@@ -140,9 +142,10 @@ def _matches_software(form: Format, clip: Clip, run: Run) -> bool | None:
     frames: dict[int, av.VideoFrame] = {}
     software.decode_wanted(clip, short_run, frames.__setitem__)
     [frame] = frames.values()
-    if (frame.height, frame.width, LAYOUTS.get(frame.format.name)) != (form.height, form.width, form.layout):
+    found = frame.height, frame.width, SURFACE_FORMATS.get(frame.format.name)
+    if found != (form.height, form.width, form.surface_format):
         raise Unsuitable("its format changes along the way")
-    samples = form.layout.pack(frame)
+    samples = form.surface_format.pack(frame)
     with nvdec.POOL.borrow(form) as session:
         surfaces = session.decode(_pictures(form, clip, short_run), short_run.wanted)
         matches = [session.holds(surface, samples) for _, surface in surfaces]
@@ -151,7 +154,7 @@ def _matches_software(form: Format, clip: Clip, run: Run) -> bool | None:
     return True if np.ptp(samples[: form.height * form.width]) else None
 
 
-def _pictures(form: Format, clip: Clip, run: Run) -> Iterator[Picture]:
+def _pictures(form: Format, clip: Clip, run: Run) -> Iterator[CodedFrame]:
     """The run's packets in the form that `Session.decode` takes."""
     syntax, key_time = clip.reader.syntax, 0
     for packet in clip.reader.packets(run.first, run.last):
@@ -182,7 +185,7 @@ def _pictures(form: Format, clip: Clip, run: Run) -> Iterator[Picture]:
 
 
 @functools.cache
-def _rgb_matrix(gpu: int, layout: Layout, matrix: int, full_range: bool) -> Array:
-    weights = cupy.asarray(layout.rgb_matrix(matrix, full_range))
+def _rgb_matrix(gpu: int, surface_format: SurfaceFormat, matrix: int, full_range: bool) -> Array:
+    weights = cupy.asarray(surface_format.rgb_matrix(matrix, full_range))
     cupy.cuda.get_current_stream().synchronize()  # Other streams will read it.
     return weights

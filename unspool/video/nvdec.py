@@ -17,7 +17,7 @@ import numpy as np
 from unspool.common.devices import Array
 from unspool.common.errors import SetupError
 from unspool.video.bitstream import NAL_CODECS
-from unspool.video.surfaces import Layout
+from unspool.video.surfaces import SurfaceFormat
 
 CODECS = {"h264": "H264", "hevc": "HEVC", "vp8": "VP8", "vp9": "VP9", "av1": "AV1"}
 IDLE_SESSIONS = 48
@@ -28,7 +28,7 @@ PIXELS_A_CALL = 32 * 1280 * 720
 END_OF_STREAM = 1  # CUVID_PKT_ENDOFSTREAM, which flushes and resets
 END_OF_PICTURE = 8  # CUVID_PKT_ENDOFPICTURE
 
-Picture = tuple[bytes, tuple[int, int] | None]  # data, and (display time, label) if it is sure to give a frame
+CodedFrame = tuple[bytes, tuple[int, int] | None]  # data, and (display time, label) if it is sure to give a frame
 
 
 class Unsuitable(Exception):
@@ -43,7 +43,7 @@ class Format:
     codec: str
     height: int
     width: int
-    layout: Layout
+    surface_format: SurfaceFormat
     sequence_headers: frozenset[bytes]
     one_by_one: bool  # Each picture is decoded and returned by its own call: slower, but it shows which are dropped.
 
@@ -65,20 +65,20 @@ def _setup_error(error: Exception) -> SetupError:
 
 
 @functools.cache
-def capabilities(gpu: int, codec: str, layout: Layout) -> dict[str, int]:
+def capabilities(gpu: int, codec: str, surface_format: SurfaceFormat) -> dict[str, int]:
     nvc = _library()
-    chroma = getattr(nvc.cudaVideoChromaFormat, "420" if layout.subsampled else "444")
+    chroma = getattr(nvc.cudaVideoChromaFormat, "420" if surface_format.subsampled else "444")
     try:
-        return nvc.GetDecoderCaps(gpu, getattr(nvc.cudaVideoCodec, CODECS[codec]), chroma, layout.bits)
+        return nvc.GetDecoderCaps(gpu, getattr(nvc.cudaVideoCodec, CODECS[codec]), chroma, surface_format.bits)
     except (RuntimeError, nvc.PyNvVCException) as error:
         raise _setup_error(error) from error
 
 
 def check_supported(form: Format) -> None:
-    caps = capabilities(form.gpu, form.codec, form.layout)
+    caps = capabilities(form.gpu, form.codec, form.surface_format)
     if not caps["supported"]:
-        chroma = "4:2:0" if form.layout.subsampled else "4:4:4"
-        raise Unsuitable(f"this GPU does not decode {form.layout.bits}-bit {chroma} {form.codec}")
+        chroma = "4:2:0" if form.surface_format.subsampled else "4:4:4"
+        raise Unsuitable(f"this GPU does not decode {form.surface_format.bits}-bit {chroma} {form.codec}")
     fits = (
         caps["width_min"] <= form.width <= caps["width_max"] and caps["height_min"] <= form.height <= caps["height_max"]
     )
@@ -108,7 +108,7 @@ class Session:
                 **latency,
             )
 
-    def decode(self, pictures: Iterable[Picture], wanted: Container[int]) -> Iterator[tuple[int, int]]:
+    def decode(self, pictures: Iterable[CodedFrame], wanted: Container[int]) -> Iterator[tuple[int, int]]:
         """Give the label and the surface's address of each wanted picture.
 
         A surface is valid until the next one is asked for. NVDEC moves timestamps between frames, so frames are told

@@ -15,7 +15,7 @@ from unspool.common.errors import InputError
 from unspool.common.limits import check_limit, limit
 from unspool.common.sources import Source, source_bytes
 from unspool.video.bitstream import NAL_CODECS, NalSyntax
-from unspool.video.turns import Turn
+from unspool.video.open_lock import OpenLock
 
 # Playlists are left out: they would make FFmpeg open whatever files and URLs they name.
 CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,mxf,nut,ivf,obu,h264,hevc,m4v,mpegvideo,yuv4mpegpipe,gif,dv"
@@ -37,8 +37,8 @@ class SeekTable(NamedTuple):
 
 
 class Reader:
-    def __init__(self, source: Source, name: str, turn: Turn) -> None:
-        self.name, self._turn = name, turn
+    def __init__(self, source: Source, name: str, open_lock: OpenLock) -> None:
+        self.name, self._open_lock = name, open_lock
         self.path = Path(source) if isinstance(source, str | os.PathLike) and Path(source).is_file() else None
         self.source: Source = _small_file(self.path) if self.path else source
         if not self.path and not isinstance(source, bytes):  # BytesIO reads those without running any Python.
@@ -52,7 +52,7 @@ class Reader:
         contents = source_bytes(self.source, name).data if self.in_memory else b""
         self._is_mp4_in_memory = contents[4:8] == b"ftyp"
         if self._is_mp4_in_memory and len(contents) <= SMALL_FILE_BYTES:
-            turn.begin()
+            open_lock.acquire()
         self._open()
         self.container_name = self._container.format.name.partition(",")[0]
         self.codec = self.decoder.codec.canonical_name
@@ -94,7 +94,7 @@ class Reader:
 
     def decode(self, packets: Iterable[Packet]) -> Iterator[av.VideoFrame]:
         """Decode from a clean state. Each frame's `pts` is the number of the packet it came from."""
-        self._turn.end()
+        self._open_lock.release()
         # A flush does not undo damage: H.264 keeps a broken block's coefficients and adds them to the next picture.
         if self._may_be_spoiled:
             self._reopen()

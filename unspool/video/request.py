@@ -15,14 +15,14 @@ from unspool.common.sources import Source, source_name
 
 
 @dataclass(frozen=True)
-class Request:
+class ClipRequest:
     source: Source
     name: str
     indices: list[int]
     seconds: list[float]
 
 
-def check_requests(clips: Any, indices: Any, seconds: Any, names: Sequence[str] | None) -> list[Request]:
+def check_requests(clips: Any, indices: Any, seconds: Any, names: Sequence[str] | None) -> list[ClipRequest]:
     if not _is_list(clips) or (isinstance(clips, np.ndarray) and clips.ndim == 1 and clips.dtype == np.uint8):
         raise InputError("clips must be a list of paths or bytes. For one clip, call read_frames([clip], [indices]).")
     if (indices is None) == (seconds is None):
@@ -42,9 +42,9 @@ def check_requests(clips: Any, indices: Any, seconds: Any, names: Sequence[str] 
         values = [_plain(value) for value in _plain(row)]
         check_limit("frames", len(values), f"The request for {name}")
         if seconds is None:
-            requests.append(Request(source, name, [_index(value, name) for value in values], []))
+            requests.append(ClipRequest(source, name, [_index(value, name) for value in values], []))
         else:
-            requests.append(Request(source, name, [], [_time(value, name) for value in values]))
+            requests.append(ClipRequest(source, name, [], [_time(value, name) for value in values]))
     return requests
 
 
@@ -67,7 +67,7 @@ def _is_list(value: Any) -> bool:
 
 
 def _plain(value: Any) -> Any:
-    """Turn an array or a scalar from NumPy, CuPy or PyTorch into Python's own."""
+    """OpenLock an array or a scalar from NumPy, CuPy or PyTorch into Python's own."""
     return value.tolist() if hasattr(value, "tolist") else value
 
 

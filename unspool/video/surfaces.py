@@ -12,7 +12,7 @@ LUMA_WEIGHTS = {1: (0.2126, 0.0722), 4: (0.30, 0.11), 7: (0.212, 0.087), 9: (0.2
 
 
 @dataclass(frozen=True)
-class Layout:
+class SurfaceFormat:
     """Samples above 8 bits fill the high bits of 16. Subsampled chroma is interleaved."""
 
     bits: int
@@ -44,8 +44,8 @@ class Layout:
         return np.column_stack([weights, -weights @ zeros]).astype(np.float32)
 
 
-LAYOUTS = {
-    name.format(chroma): Layout(bits, subsampled=chroma == 420)
+SURFACE_FORMATS = {
+    name.format(chroma): SurfaceFormat(bits, subsampled=chroma == 420)
     for chroma in (420, 444)
     for name, bits in (("yuv{}p", 8), ("yuvj{}p", 8), ("yuv{}p10le", 10), ("yuv{}p12le", 12))
 }

@@ -13,7 +13,7 @@ class Validate(Model):
 
     def load(self) -> None:
         from unspool.images import describe_image
-        from unspool.tiff import for_dali
+        from unspool.images.dali_input import for_dali
 
         self.describe_image, self.for_dali = describe_image, for_dali
 

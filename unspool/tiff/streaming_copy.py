@@ -33,7 +33,7 @@ def _finish_stores(typing: Any) -> Any:
 
 
 @numba.njit(cache=True, nogil=True)
-def copy_uncached(target: np.ndarray, source: np.ndarray) -> None:
+def streaming_copy(target: np.ndarray, source: np.ndarray) -> None:
     """Both are contiguous bytes."""
     if len(target) != len(source):
         raise ValueError("a copy's ends differ in size")

@@ -9,18 +9,18 @@ import os
 import threading
 
 
-class Turn:
-    """Held from `begin` to the first `end`. Anything slow that needs no GIL must come after that."""
+class OpenLock:
+    """Held from `acquire` to the first `release`. Anything slow that needs no GIL must come after that."""
 
     def __init__(self) -> None:
         self._held: threading.Lock | None = None
 
-    def begin(self) -> None:
+    def acquire(self) -> None:
         lock = _lock(os.getpid())
         lock.acquire()
         self._held = lock
 
-    def end(self) -> None:
+    def release(self) -> None:
         if self._held:
             self._held.release()
             self._held = None

@@ -1,4 +1,4 @@
-"""How bands are grouped and routed."""
+"""How slabs are grouped and routed."""
 
 import gc
 import weakref
@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 import unspool
 from tests.tiff.files import noise, read, tiff
 from unspool.common.devices import to_host
-from unspool.tiff.uncached import copy_uncached
+from unspool.tiff.streaming_copy import streaming_copy
 
 
 @pytest.mark.gpu
@@ -22,13 +22,13 @@ def test_sound_files_never_fall_back_to_the_host(compression, layout, monkeypatc
     image[200:300] = image[200, :7].repeat(100, axis=0)
     image[300:400] = 0
     image[400:500] = np.tile(image[400, :7], (100, 1))
-    monkeypatch.setattr("unspool.tiff.bands.BAND_BYTES", 2**17)
+    monkeypatch.setattr("unspool.tiff.slabs.SLAB_BYTES", 2**17)
     monkeypatch.delattr("unspool.tiff.staging.fill_jobs")
     data = tiff(image, compression=compression, predictor=True, **layout)
     assert_array_equal(read(data, "gpu", "stored"), image)
 
 
-def test_files_of_different_kinds_in_one_call(device, small_bands):
+def test_files_of_different_kinds_in_one_call(device, small_slabs):
     kinds = [
         {},
         {"compression": "zstd"},
@@ -54,9 +54,9 @@ def test_the_input_is_let_go_without_a_collection(device):
 
 
 @pytest.mark.parametrize("size", [0, 1, 63, 64, 65, 200, 4096])
-def test_the_uncached_copy_writes_its_target_alone_at_any_alignment(size):
+def test_the_streaming_copy_writes_its_target_alone_at_any_alignment(size):
     source = noise(size + 70, np.uint8)
     for start in range(70):
         room = np.zeros(size + 140, np.uint8)
-        copy_uncached(room[start : start + size], source[69 - start :][:size])
+        streaming_copy(room[start : start + size], source[69 - start :][:size])
         assert_array_equal(room, np.pad(source[69 - start :][:size], (start, 140 - start)))

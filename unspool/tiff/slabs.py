@@ -1,6 +1,6 @@
-"""Cutting an image into bands, and decoding one band on the host.
+"""Cutting an image into slabs, and decoding one slab on the host.
 
-A band is a run of segments down one column of one plane. Laid end to end they form a C-ordered rectangle, so
+A slab is a run of segments down one column of one plane. Laid end to end they form a C-ordered rectangle, so
 strips and tiles need no separate handling and are decoded straight into the buffer that is uploaded.
 """
 
@@ -18,23 +18,23 @@ from tifffile import COMPRESSION, PHOTOMETRIC
 
 from unspool.common.errors import InputError
 from unspool.common.sources import Region
+from unspool.tiff.file_bytes import Copy
 from unspool.tiff.layout import JPEG_COMPRESSIONS, LIBTIFF_COMPRESSIONS, Layout, Plane, damage_reported
-from unspool.tiff.storage import Copy
 from unspool.tiff.threads import Job
 
-BAND_BYTES = 6 * 2**20
-SPARE_BYTES = 16  # after a band, so that a segment that decodes to too many bytes shows itself
+SLAB_BYTES = 6 * 2**20
+SPARE_BYTES = 16  # after a slab, so that a segment that decodes to too many bytes shows itself
 
 # Plain byte streams: none, LZW, Deflate (two codes), PackBits, LZMA and Zstandard (two codes).
 BYTE_COMPRESSIONS = {1, 5, 8, 32946, 32773, 34925, 34926, 50000}
 
 
 @dataclass(frozen=True)
-class Band:
+class Slab:
     layout: Layout
     plane: Plane
     column: int  # of segments
-    top: int  # the first row of the image that the band holds
+    top: int  # the first row of the image that the slab holds
     rows: int
 
     @property
@@ -108,83 +108,83 @@ def _is_subsampled(plane: Plane) -> bool:
     )
 
 
-def cut_bands(layout: Layout, window: Region, scale: int = 1) -> Iterator[Band]:
-    """The bands that cover a window of the stored image, and no segment outside it."""
+def cut_slabs(layout: Layout, window: Region, scale: int = 1) -> Iterator[Slab]:
+    """The slabs that cover a window of the stored image, and no segment outside it."""
     top, left, height, width = window
     for plane in layout.planes:
         unit = 1 if is_sliceable(plane) else plane.segment_height
         first, stop = top // unit * unit, min(-(-(top + height) // unit) * unit, layout.height)
         row_bytes = plane.segment_width * plane.samples * layout.stored_dtype.itemsize
-        step = max(1, scale * BAND_BYTES // (unit * row_bytes)) * unit
-        for row in range(first, stop, step):
+        rows_each = max(1, scale * SLAB_BYTES // (unit * row_bytes)) * unit
+        for row in range(first, stop, rows_each):
             for column in range(left // plane.segment_width, -(-(left + width) // plane.segment_width)):
-                yield Band(layout, plane, column, row, min(step, stop - row))
+                yield Slab(layout, plane, column, row, min(rows_each, stop - row))
 
 
-def fill_jobs(band: Band, buffer: np.ndarray, copy: Copy = np.copyto) -> list[Job]:
-    """Jobs that write every byte of the band's rows to the start of `buffer`, or raise. Buffers are never cleared."""
-    plane = band.plane
-    starts = np.array(band.segments) * plane.segment_height
-    firsts = np.maximum(starts, band.top)
-    sizes = (np.minimum(starts + plane.segment_height, band.top + band.rows) - firsts) * band.row_bytes
-    offsets, counts = band.offsets, band.counts
+def fill_jobs(slab: Slab, buffer: np.ndarray, copy: Copy = np.copyto) -> list[Job]:
+    """Jobs that write every byte of the slab's rows to the start of `buffer`, or raise. Buffers are never cleared."""
+    plane = slab.plane
+    starts = np.array(slab.segments) * plane.segment_height
+    firsts = np.maximum(starts, slab.top)
+    sizes = (np.minimum(starts + plane.segment_height, slab.top + slab.rows) - firsts) * slab.row_bytes
+    offsets, counts = slab.offsets, slab.counts
     if is_sliceable(plane):
-        offsets, counts = offsets + (firsts - starts) * band.row_bytes, sizes * (counts > 0)
+        offsets, counts = offsets + (firsts - starts) * slab.row_bytes, sizes * (counts > 0)
         if counts.all():
-            return band.layout.storage.copy_jobs(offsets, counts, buffer, copy)[1]
-    return [partial(_decode_segments, band, offsets, counts, sizes, buffer)]
+            return slab.layout.file.copy_jobs(offsets, counts, buffer, copy)[1]
+    return [partial(_decode_segments, slab, offsets, counts, sizes, buffer)]
 
 
 def _decode_segments(
-    band: Band, offsets: np.ndarray, counts: np.ndarray, sizes: np.ndarray, buffer: np.ndarray
+    slab: Slab, offsets: np.ndarray, counts: np.ndarray, sizes: np.ndarray, buffer: np.ndarray
 ) -> None:
-    plane = band.plane
+    plane = slab.plane
     decode = _decompress if holds_plain_bytes(plane) else _decode_any
     position = 0
-    segments = band.layout.storage.ranges(offsets, counts)
-    for data, row, size in zip(segments, band.segments, sizes.tolist(), strict=True):
-        index = plane.first_segment + row * plane.offsets.shape[1] + band.column
-        with damage_reported(band.layout.name, f"{plane.segment_kind} {index}"):
+    segments = slab.layout.file.ranges(offsets, counts)
+    for data, row, size in zip(segments, slab.segments, sizes.tolist(), strict=True):
+        index = plane.first_segment + row * plane.offsets.shape[1] + slab.column
+        with damage_reported(slab.layout.name, f"{plane.segment_kind} {index}"):
             if data.size:
-                decode(band, index, data, buffer[position:], size)
+                decode(slab, index, data, buffer[position:], size)
             else:
-                _fill_sparse(band, buffer[position : position + size])
+                _fill_sparse(slab, buffer[position : position + size])
         position += size
 
 
-def decode_band(band: Band, buffer: np.ndarray) -> np.ndarray:
-    """The band's stored samples, [rows, columns, samples], as a view of `buffer`."""
-    for job in fill_jobs(band, buffer):
+def decode_slab(slab: Slab, buffer: np.ndarray) -> np.ndarray:
+    """The slab's stored samples, [rows, columns, samples], as a view of `buffer`."""
+    for job in fill_jobs(slab, buffer):
         job()
-    dtype = band.layout.stored_dtype
-    samples = buffer[: band.rows * band.row_bytes].view(dtype).reshape(band.shape)
-    if band.swapped:
+    dtype = slab.layout.stored_dtype
+    samples = buffer[: slab.rows * slab.row_bytes].view(dtype).reshape(slab.shape)
+    if slab.swapped:
         samples.byteswap(inplace=True)
-    if band.differenced:
+    if slab.differenced:
         words = samples.view(f"u{dtype.itemsize}")
         imagecodecs.delta_decode(words, axis=1, out=words)
     return samples
 
 
-def _fill_sparse(band: Band, target: np.ndarray) -> None:
-    dtype = band.layout.stored_dtype
-    samples = target.view(dtype.newbyteorder() if band.swapped else dtype).reshape(-1, *band.shape[1:])
-    directory = band.plane.directory
+def _fill_sparse(slab: Slab, target: np.ndarray) -> None:
+    dtype = slab.layout.stored_dtype
+    samples = target.view(dtype.newbyteorder() if slab.swapped else dtype).reshape(-1, *slab.shape[1:])
+    directory = slab.plane.directory
     # tifffile takes the commonest floating-point nodata value, the lowest float32, for 0.
     with np.errstate(over="ignore"):
         samples[...] = float(directory.tags.valueof(42113, 0)) if dtype.kind == "f" else directory.nodata
-    if band.differenced:
+    if slab.differenced:
         samples[:, 1:] = 0
 
 
-def _decompress(band: Band, index: int, data: np.ndarray, target: np.ndarray, size: int) -> None:
-    compression = band.plane.directory.compression
+def _decompress(slab: Slab, index: int, data: np.ndarray, target: np.ndarray, size: int) -> None:
+    compression = slab.plane.directory.compression
     if compression == COMPRESSION.NONE:
         target[:size] = data
         return
-    whole = band.plane.segment_height * band.row_bytes
+    whole = slab.plane.segment_height * slab.row_bytes
     written = len(tifffile.TIFF.DECOMPRESSORS[compression](data, out=target[: whole + SPARE_BYTES]))
-    _check_length(written, size, whole, band.row_bytes)
+    _check_length(written, size, whole, slab.row_bytes)
 
 
 def _check_length(written: int, size: int, whole: int, row_bytes: int) -> None:
@@ -193,29 +193,29 @@ def _check_length(written: int, size: int, whole: int, row_bytes: int) -> None:
         raise ValueError(f"it holds {'fewer' if written < size else 'more'} than the {size:,} bytes expected")
 
 
-def _decode_any(band: Band, index: int, data: np.ndarray, target: np.ndarray, size: int) -> None:
-    directory = band.plane.directory
-    samples = target[:size].view(band.layout.stored_dtype).reshape(-1, *band.shape[1:])
-    if _is_subsampled(band.plane):
-        samples[...] = _upsample_chroma(band, data, len(samples))
+def _decode_any(slab: Slab, index: int, data: np.ndarray, target: np.ndarray, size: int) -> None:
+    directory = slab.plane.directory
+    samples = target[:size].view(slab.layout.stored_dtype).reshape(-1, *slab.shape[1:])
+    if _is_subsampled(slab.plane):
+        samples[...] = _upsample_chroma(slab, data, len(samples))
         return
     if directory.bitspersample == 24 and samples.dtype.kind == "u":
-        samples[...] = _unpack_24_bits(band, data, len(samples))
+        samples[...] = _unpack_24_bits(slab, data, len(samples))
         return
     encoded = data.tobytes()
     if directory.compression in LIBTIFF_COMPRESSIONS:
-        samples[...] = _decode_with_libtiff(band, encoded, len(samples)).reshape(samples.shape)
+        samples[...] = _decode_with_libtiff(slab, encoded, len(samples)).reshape(samples.shape)
         return
     if directory.compression == COMPRESSION.OJPEG and not encoded.startswith(b"\xff\xd8"):
         raise InputError(
-            f"{band.layout.name} uses a form of old-style JPEG compression that cannot be read. "
+            f"{slab.layout.name} uses a form of old-style JPEG compression that cannot be read. "
             "Convert it with libtiff's tiff2rgba."
         )
     # libjpeg paints what is missing gray, and only warns.
     if directory.compression in JPEG_COMPRESSIONS - {6} and not directory.jpegheader and b"\xff\xd9" not in encoded:
         raise ValueError("its JPEG data has no end")
     if directory.compression == COMPRESSION.LERC:
-        decoded = _decode_lerc(band, encoded)
+        decoded = _decode_lerc(slab, encoded)
     elif directory.compression == COMPRESSION.JPEG and directory.planarconfig == 2 and directory.photometric == 2:
         # tifffile would tell libjpeg that the one band is RGB, unless it has a JFIF marker.
         decoded = imagecodecs.jpeg_decode(encoded, tables=directory.jpegtables)
@@ -224,11 +224,11 @@ def _decode_any(band: Band, index: int, data: np.ndarray, target: np.ndarray, si
         decoded = directory.decode(encoded, index, **tables)[0][0]
     if decoded.dtype.itemsize > samples.dtype.itemsize:
         raise ValueError(f"it holds {decoded.dtype} samples, and the header says {samples.dtype}")
-    columns = min(band.plane.segment_width, band.layout.width - band.left)
+    columns = min(slab.plane.segment_width, slab.layout.width - slab.left)
     samples[:, :columns] = decoded[: len(samples), :columns].reshape(len(samples), columns, -1)
 
 
-def _decode_lerc(band: Band, encoded: bytes) -> np.ndarray:
+def _decode_lerc(slab: Slab, encoded: bytes) -> np.ndarray:
     """LERC keeps NaNs and all-or-nothing alpha in a mask, which tifffile drops."""
     values, valid = imagecodecs.lerc_decode(encoded, masks=True)
     if valid is None:
@@ -238,25 +238,25 @@ def _decode_lerc(band: Band, encoded: bytes) -> np.ndarray:
     values, valid = np.atleast_3d(values, valid)
     if values.dtype.kind == "f":
         return np.where(valid, values, np.nan)
-    if values.dtype == np.uint8 and values.shape[2] == band.plane.samples - 1:
+    if values.dtype == np.uint8 and values.shape[2] == slab.plane.samples - 1:
         return np.dstack([values, valid * np.uint8(255)])
     return values
 
 
-def _unpack_24_bits(band: Band, data: np.ndarray, rows: int) -> np.ndarray:
+def _unpack_24_bits(slab: Slab, data: np.ndarray, rows: int) -> np.ndarray:
     """tifffile returns these samples shifted left by 8, whatever the byte order."""
-    directory = band.plane.directory
+    directory = slab.plane.directory
     if directory.compression not in BYTE_COMPRESSIONS or (directory.predictor, directory.fillorder) != (1, 1):
-        raise InputError(f"{band.layout.name} holds 24-bit samples in a form that cannot be read. Export it as 32-bit.")
-    triples = _unpacked_rows(band, data, rows, band.plane.segment_height, band.row_bytes // 4 * 3)
+        raise InputError(f"{slab.layout.name} holds 24-bit samples in a form that cannot be read. Export it as 32-bit.")
+    triples = _unpacked_rows(slab, data, rows, slab.plane.segment_height, slab.row_bytes // 4 * 3)
     # libtiff follows the file's byte order. GDAL, which writes the GeoTIFFs, does the opposite.
     low_first = (directory.parent.byteorder == "<") != directory.is_geotiff
     weights = np.array([1, 2**8, 2**16], np.uint32)[:: 1 if low_first else -1]
-    return triples.reshape(rows, *band.shape[1:], 3) @ weights
+    return triples.reshape(rows, *slab.shape[1:], 3) @ weights
 
 
-def _unpacked_rows(band: Band, data: np.ndarray, rows: int, whole_rows: int, row_bytes: int) -> np.ndarray:
-    compression = band.plane.directory.compression
+def _unpacked_rows(slab: Slab, data: np.ndarray, rows: int, whole_rows: int, row_bytes: int) -> np.ndarray:
+    compression = slab.plane.directory.compression
     if compression != COMPRESSION.NONE:
         whole = whole_rows * row_bytes
         data = np.frombuffer(tifffile.TIFF.DECOMPRESSORS[compression](data, out=whole + SPARE_BYTES), np.uint8)
@@ -264,11 +264,11 @@ def _unpacked_rows(band: Band, data: np.ndarray, rows: int, whole_rows: int, row
     return data[: rows * row_bytes]
 
 
-def _decode_with_libtiff(band: Band, encoded: bytes, rows: int) -> np.ndarray:
+def _decode_with_libtiff(slab: Slab, encoded: bytes, rows: int) -> np.ndarray:
     """Give one segment a header of its own, for the libtiff inside Pillow."""
-    directory = band.plane.directory
+    directory = slab.plane.directory
     tags = {
-        256: band.plane.segment_width,
+        256: slab.plane.segment_width,
         257: rows,
         258: directory.bitspersample,
         259: directory.compression,
@@ -286,17 +286,17 @@ def _decode_with_libtiff(band: Band, encoded: bytes, rows: int) -> np.ndarray:
         return np.asarray(image.convert("L")) >> (8 - directory.bitspersample)
 
 
-def _upsample_chroma(band: Band, data: np.ndarray, rows: int) -> np.ndarray:
+def _upsample_chroma(slab: Slab, data: np.ndarray, rows: int) -> np.ndarray:
     """Unpack YCbCr stored as blocks of luma with one Cb and Cr each, which tifffile does not read."""
-    directory, width = band.plane.directory, band.plane.segment_width
+    directory, width = slab.plane.directory, slab.plane.segment_width
     if (directory.bitspersample, directory.planarconfig, directory.predictor, directory.fillorder) != (8, 1, 1, 1):
         raise InputError(
-            f"{band.layout.name} holds subsampled YCbCr, which is read only as interleaved 8-bit samples with no "
+            f"{slab.layout.name} holds subsampled YCbCr, which is read only as interleaved 8-bit samples with no "
             "predictor. Export it as RGB."
         )
     wide, high = directory.subsampling or (2, 2)
     down, across, block_bytes = -(-rows // high), -(-width // wide), wide * high + 2
-    data = _unpacked_rows(band, data, down, -(-band.plane.segment_height // high), across * block_bytes)
+    data = _unpacked_rows(slab, data, down, -(-slab.plane.segment_height // high), across * block_bytes)
     blocks = data.reshape(down, across, block_bytes)
     luma = blocks[..., :-2].reshape(down, across, high, wide).swapaxes(1, 2).reshape(down * high, across * wide)
     return np.dstack([luma, blocks[..., -2:].repeat(high, 0).repeat(wide, 1)])[:rows, :width]

@@ -9,7 +9,7 @@ from unspool.common.devices import Array
 from unspool.video.appearance import Orientation
 
 
-class Canvas:
+class FrameArray:
     """A T,H,W,3 result on the host. Several threads may fill in different frames."""
 
     def __init__(self, frames: list[int], size: tuple[int, int], orientation: Orientation) -> None:

@@ -11,6 +11,7 @@ from tifffile import COMPRESSION, PHOTOMETRIC
 
 from unspool.common.errors import InputError
 from unspool.common.sources import Source, source_bytes
+from unspool.images import read_image, sniff
 from unspool.tiff.engine import MAX_WORKERS
 from unspool.tiff.layout import Layout, describe_tiff
 from unspool.tiff.reading import picture_dtype
@@ -26,8 +27,6 @@ def for_dali(data: Source, name: str) -> tuple[np.ndarray, np.dtype]:
     The file always holds 16-bit samples: `read_image`'s, times 257 if those are 8-bit. A whole 16-bit gray or RGB
     TIFF, uncompressed, LZW or Deflate, is returned as it is. Anything else is decoded here and rewritten as one.
     """
-    from unspool.images import read_image, sniff  # which imports this package
-
     encoded = source_bytes(data, name)
     if sniff(encoded) == "tiff":
         layout = describe_tiff(encoded, name=name)
@@ -70,7 +69,7 @@ def _is_regular(layout: Layout) -> bool:
         and counts.count == plane.counts.size
         and plane.counts.all()
         and np.array_equal(directory.databytecounts, expected)
-        and (plane.offsets.ravel() + expected).max() <= layout.storage.size
+        and (plane.offsets.ravel() + expected).max() <= layout.file.size
     )
 
 
@@ -88,7 +87,7 @@ def _is_whole(layout: Layout, encoded: np.ndarray) -> bool:
     plane, compression = layout.planes[0], layout.directory.compression
     if compression == COMPRESSION.NONE:
         return True
-    from unspool.tiff.lzw import decoded_size  # Numba is slow to import
+    from unspool.tiff.lzw_check import decoded_size  # Numba is slow to import
 
     def is_sound(offset: int, count: int, size: int) -> bool:
         data = encoded[offset : offset + count]

@@ -18,9 +18,9 @@ from unspool.common.errors import InputError
 from unspool.common.limits import check_limit
 from unspool.common.outputs import atomic_output
 from unspool.common.sources import Source, source_bytes, source_name
+from unspool.tiff.file_bytes import BufferFile
 from unspool.tiff.layout import SIGNATURES, damage_reported, describe_tiff
 from unspool.tiff.reading import picture_dtype, read_picture
-from unspool.tiff.storage import BufferFile
 
 _SIGNATURES = {
     "tiff": SIGNATURES,

@@ -11,7 +11,8 @@ from PIL import Image
 from tests.tiff.files import noise, segments, tiff, with_tags
 from unspool import InputError
 from unspool.images import read_image
-from unspool.tiff import for_dali, reading
+from unspool.images.dali_input import for_dali
+from unspool.tiff import reading
 
 IMAGE = noise((45, 70, 3))
 

@@ -50,7 +50,7 @@ class BufferFile(io.RawIOBase):
         return len(chunk)
 
 
-class Storage:
+class FileBytes:
     """One source's bytes. A path is opened for each use, so a large batch holds few descriptors.
 
     It is read rather than mapped: a mapped file that shrinks kills the process.
