@@ -1,7 +1,7 @@
 """Writing files so that no reader ever sees half of one."""
 
 import errno
-import os
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,7 +16,8 @@ def atomic_output(path: Path) -> Iterator[Path]:
     Write to it through Python's own files. On a full disk NumPy's `tofile` can drop its last bytes without an error,
     and `torch.save` does not say what went wrong.
     """
-    temporary = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    # Not the process id, which threads share, and so do containers that write to one disk.
+    temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
         yield temporary
         temporary.replace(path)

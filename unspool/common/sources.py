@@ -1,10 +1,15 @@
-"""What the public functions accept as a file and as a region."""
+"""What the public functions accept as a file and as a region.
+
+Files are read, never mapped: touching a mapping of a file that has since shrunk kills the process with SIGBUS.
+"""
 
 import operator
 import os
-from collections.abc import Sequence
+import stat
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeAlias
+from typing import BinaryIO, TypeAlias
 
 import numpy as np
 
@@ -12,6 +17,7 @@ from unspool.common.errors import InputError
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | np.ndarray
 Region: TypeAlias = tuple[int, int, int, int]  # top, left, height, width
+SMALL_FILE_BYTES = 2**17  # One read of this many costs less than opening the file again for each part.
 
 
 def source_name(source: Source, index: int | None = None) -> str:
@@ -22,19 +28,76 @@ def source_name(source: Source, index: int | None = None) -> str:
 
 
 def source_bytes(source: Source, name: str) -> np.ndarray:
-    """Return the source as a flat uint8 array without copying it. A path is mapped, so only what is used is read."""
+    """The whole source as a flat uint8 array. Bytes are not copied. To read only parts of a path, use `open_source`."""
     if isinstance(source, str | os.PathLike):
-        path = Path(source)
-        try:
-            if path.is_file() and path.stat().st_size:
-                return np.asarray(np.memmap(path, np.uint8, "r"))
-            return np.frombuffer(path.read_bytes(), np.uint8)
-        except OSError as error:
-            raise InputError(f"{name} cannot be read: {error.strerror}. Check the path.") from error
+        with _opened(source, name) as file:
+            return np.frombuffer(_read_all(file, name), np.uint8)
     try:
         return np.frombuffer(source, np.uint8)
     except (TypeError, ValueError, BufferError) as error:
         raise InputError(f"{name} is a {type(source).__name__}; pass a path or contiguous bytes.") from error
+
+
+class FileSlices:
+    """A file that has `len` and slices as a memoryview does, and reads each slice when it is asked for.
+
+    It is opened for each read, so it holds no descriptor, and threads and forked children may share it.
+    """
+
+    def __init__(self, path: Path, name: str, status: os.stat_result) -> None:
+        self._path, self._name, self._size, self._version = path, name, status.st_size, file_version(status)
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __getitem__(self, span: slice) -> memoryview:
+        start, stop, _ = span.indices(self._size)
+        size = max(0, stop - start)
+        with _opened(self._path, self._name) as file:
+            file.seek(start)
+            data = file.read(size)
+            if len(data) != size or file_version(os.fstat(file.fileno())) != self._version:
+                raise changed(self._name)
+        return memoryview(data)
+
+
+def open_source(source: Source, name: str) -> memoryview | FileSlices:
+    """The source's bytes, for `len` and slicing only. Of a large file, only the slices that are taken are read."""
+    if type(source) is bytes:
+        return memoryview(source)
+    if not isinstance(source, str | os.PathLike):
+        return source_bytes(source, name).data
+    with _opened(source, name) as file:
+        status = os.fstat(file.fileno())
+        if status.st_size > SMALL_FILE_BYTES:
+            return FileSlices(Path(source).absolute(), name, status)
+        return memoryview(_read_all(file, name))
+
+
+def file_version(status: os.stat_result) -> tuple[int, int, int]:
+    """Differs once a file has been written to or replaced."""
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def changed(name: str) -> InputError:
+    return InputError(f"{name} changed while it was being read. Try again once it is complete.")
+
+
+@contextmanager
+def _opened(path: str | os.PathLike[str], name: str) -> Iterator[BinaryIO]:
+    try:
+        with open(path, "rb") as file:  # noqa: PTH123 (a Path costs as much as the read)
+            yield file
+    except OSError as error:
+        raise InputError(f"{name} cannot be read: {error.strerror}. Check the path.") from error
+
+
+def _read_all(file: BinaryIO, name: str) -> bytes:
+    before = os.fstat(file.fileno())
+    data = file.read()
+    if stat.S_ISREG(before.st_mode) and file_version(os.fstat(file.fileno())) != file_version(before):
+        raise changed(name)
+    return data
 
 
 def check_region(region: Sequence[int] | None, height: int, width: int, name: str) -> Region:

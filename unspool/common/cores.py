@@ -1,0 +1,9 @@
+"""How many threads or processes are worth starting."""
+
+import os
+
+
+def core_count(most: int | None = None) -> int:
+    """The cores that this process may run on, which can be fewer than the machine has, and no more than `most`."""
+    cores = len(os.sched_getaffinity(0))
+    return cores if most is None else min(cores, most)

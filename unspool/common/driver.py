@@ -1,0 +1,117 @@
+"""Questions for the NVIDIA driver, whose answers do not depend on CuPy or PyTorch.
+
+Once a process has started CUDA, no child forked from it can use a GPU, and DALI refuses to fork at all. So GPUs are
+counted through NVML, which starts nothing. NVML ignores CUDA_VISIBLE_DEVICES, so CUDA's rules for it are applied here.
+CUDA itself is asked only where NVML cannot say what it would see.
+"""
+
+import functools
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from unspool.common.errors import SetupError
+from unspool.common.forks import is_forked, per_process
+
+
+def gpu_count() -> int:
+    """How many GPUs CUDA would show this process."""
+    uuids, setting = _whole_gpus(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    if setting == "":
+        return 0
+    return _count_with_cuda() if uuids is None else count_visible(uuids, setting)
+
+
+def count_visible(uuids: Sequence[str], setting: str | None) -> int:
+    """Each entry is an index or the start of a UUID. The list ends at one that names no GPU, and a repeat voids it."""
+    if setting is None:
+        return len(uuids)
+    chosen: list[int] = []
+    for entry in map(str.strip, setting.split(",")):
+        if number := re.match(r"\+?[0-9]+", entry):
+            matches = [index for index in range(len(uuids)) if index == int(number[0])]
+        else:
+            matches = [index for index, uuid in enumerate(uuids) if entry.startswith("GPU-") and uuid.startswith(entry)]
+        if len(matches) != 1:
+            break
+        if matches[0] in chosen:
+            return 0
+        chosen += matches
+    return len(chosen)
+
+
+@functools.cache
+def _whole_gpus() -> list[str] | None:
+    """The machine's GPUs, or None if one is split by MIG or hidden, or if the driver came without NVML."""
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        return None if Path("/dev/nvidiactl").exists() else []
+    try:
+        gpus = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
+        return None if any(map(_is_split, gpus)) else [pynvml.nvmlDeviceGetUUID(gpu) for gpu in gpus]
+    except pynvml.NVMLError:
+        return None
+    finally:
+        pynvml.nvmlShutdown()
+
+
+def _is_split(gpu: Any) -> bool:
+    import pynvml
+
+    try:
+        return pynvml.nvmlDeviceGetMigMode(gpu)[0] == pynvml.NVML_DEVICE_MIG_ENABLE
+    except pynvml.NVMLError_NotSupported:
+        return False
+
+
+@functools.cache
+def _count_with_cuda() -> int:
+    try:
+        _cuda("cuInit", 0)
+        return int(_cuda("cuDeviceGetCount")[0])
+    except RuntimeError:  # also what the bindings raise where there is no driver
+        return 0
+
+
+@per_process
+def check_cuda_is_usable() -> None:
+    """Refuse at once in a child whose parent had started CUDA. Any other process is left untouched."""
+    if is_forked():
+        try:
+            _cuda("cuInit", 0)
+        except SetupError as error:
+            raise SetupError(
+                f"This forked process cannot use the GPU ({error}), as happens when its parent already had. "
+                'Start it with multiprocessing\'s "spawn" method, or choose device "cpu".'
+            ) from None
+
+
+def free_gpu_bytes(gpu: int) -> int:
+    """What a new process could allocate. Unlike CuPy, this leaves no CUDA context behind."""
+    try:
+        _cuda("cuInit", 0)
+        [device] = _cuda("cuDeviceGet", gpu)
+        [context] = _cuda("cuDevicePrimaryCtxRetain", device)
+    except SetupError as error:
+        raise SetupError(f"GPU {gpu} is full or cannot be used ({error}). See what nvidia-smi says of it.") from None
+    try:
+        _cuda("cuCtxPushCurrent", context)
+        free, _ = _cuda("cuMemGetInfo")
+        _cuda("cuCtxPopCurrent")
+    finally:
+        _cuda("cuDevicePrimaryCtxRelease", device)
+    return int(free)
+
+
+def _cuda(function: str, *arguments: Any) -> list[Any]:
+    from cuda.bindings import driver
+
+    status, *results = getattr(driver, function)(*arguments)
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise SetupError(status.name)
+    return results

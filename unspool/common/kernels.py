@@ -1,0 +1,57 @@
+"""Compiling and launching CUDA kernels. Importing this, and declaring kernels, needs no GPU."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+OPTIONS = ("--std=c++17",)
+_C_TYPES = {int: np.int32, float: np.float32}
+
+
+def c_struct(row: Any, *methods: str, field_type: str = "long long") -> str:
+    """The C struct for a row of a table whose columns are a NamedTuple's fields, with any member functions given."""
+    members = [f"{field_type} {', '.join(row._fields)};", *methods]
+    return f"struct {row.__name__} {{\n" + "".join(f"  {member}\n" for member in members) + "};\n"
+
+
+def c_constants(**values: int | float) -> str:
+    """C's `constexpr int` and `constexpr float` for Python's numbers."""
+    return "".join(
+        f"constexpr float {name} = {float(value)!r}f;\n"
+        if isinstance(value, float)
+        else f"constexpr int {name} = {int(value)};\n"
+        for name, value in values.items()
+    )
+
+
+class Kernels:
+    """The `extern "C"` kernels of some source files, compiled as one unit on first use on each GPU.
+
+    `preamble` goes before the files. It is for `c_struct` and `c_constants`, so that each is declared once.
+    """
+
+    def __init__(self, folder: Path, *files: str, preamble: str = "") -> None:
+        self._paths, self._preamble = [folder / file for file in files], preamble
+        self._loaded: dict[tuple[str, int], Any] = {}
+
+    @functools.cached_property
+    def source(self) -> str:
+        return "\n".join([self._preamble, *(path.read_text("utf-8") for path in self._paths)])
+
+    def load(self, name: str) -> Any:
+        """The CuPy kernel for the current GPU. Load one before starting threads, so that they do not all compile."""
+        import cupy
+
+        key = name, cupy.cuda.runtime.getDevice()
+        if key not in self._loaded:
+            self._loaded[key] = cupy.RawModule(code=self.source, options=OPTIONS).get_function(name)
+        return self._loaded[key]
+
+    def launch(
+        self, name: str, grid: tuple[int, ...], block: tuple[int, ...], *arguments: Any, shared_bytes: int = 0
+    ) -> None:
+        """Run a kernel on the current stream. Python's numbers are passed as C's `int` and `float`."""
+        values = [_C_TYPES[type(value)](value) if type(value) in _C_TYPES else value for value in arguments]
+        self.load(name)(grid, block, tuple(values), shared_mem=shared_bytes)
