@@ -10,7 +10,6 @@ import argparse
 import contextlib
 import gzip
 import io
-import os
 import sys
 import tarfile
 import tempfile
@@ -31,6 +30,7 @@ from torchvision import datasets, transforms
 from benchmarks import measure
 from benchmarks.loading_photos import add_photo_options, as_jpeg, imagenet_sized
 from unspool.codec import load_checkpoint
+from unspool.common.cores import core_count
 from unspool.common.devices import resolve_device
 from unspool.dali import ShardSource
 from unspool.images import read_photo
@@ -49,7 +49,7 @@ TRANSFORM = transforms.Compose(
         transforms.Normalize(MEAN, STD),
     ]
 )
-CORES = len(os.sched_getaffinity(0))
+CORES = core_count()
 CASES = ("unspool nic", "dali jpeg", "torchvision jpeg", "unspool jpeg", "shard workers")
 WARM_UP_BATCHES = 12
 

@@ -2,7 +2,6 @@
 
 import argparse
 import io
-import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import numpy as np
 import skimage.data
 from PIL import Image
 
+from unspool.common.cores import core_count
 from unspool.images import read_photo, to_rgb8
 from unspool.loading.data.samples import has_image_extension
 
@@ -43,7 +43,7 @@ def crops_by_photo(folders: list[Path], count: int) -> list[tuple[int, np.ndarra
         photo.thumbnail((1500, 1500))
         return [_view(photo, number) for number in range(first, count, len(paths))]
 
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+    with ThreadPoolExecutor(core_count()) as pool:
         return [(photo, view) for photo, views in enumerate(pool.map(cut, range(len(paths)))) for view in views]
 
 

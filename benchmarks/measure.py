@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 import psutil
 
+from unspool.common.cores import core_count
 from unspool.common.devices import gpu_count
 
 RESULTS = Path(os.environ.get("UNSPOOL_BENCH_RESULTS", Path(__file__).parent / "results"))
@@ -101,7 +102,7 @@ def machine() -> dict[str, Any]:
     return {
         "gpu": gpu,
         "cpu": cpu.partition(":")[2].strip(),
-        "cores": len(os.sched_getaffinity(0)),
+        "cores": core_count(),
         "python": platform.python_version(),
         "versions": {name: version for name, version in sorted(installed.items()) if name.startswith(LIBRARIES)},
     }

@@ -26,6 +26,7 @@ import tifffile
 
 import unspool
 from benchmarks.measure import gpu_memory, sampling, save, seconds, spread
+from unspool.common.cores import core_count
 from unspool.common.devices import array_module, gpu_count, to_host
 
 LAYOUTS: dict[str, dict[str, Any]] = {
@@ -63,7 +64,7 @@ def stock_reader(device: str, dynamic: bool) -> Callable[[list[np.ndarray]], Any
 
     @pipeline_def(
         batch_size=1,
-        num_threads=len(os.sched_getaffinity(0)),
+        num_threads=core_count(),
         device_id=0 if device == "gpu" else None,
         prefetch_queue_depth=1,
         exec_dynamic=dynamic,

@@ -10,7 +10,6 @@ import ctypes
 import functools
 import io
 import logging
-import os
 import tempfile
 import time
 from collections import Counter
@@ -25,6 +24,7 @@ import skimage.data
 
 from benchmarks.measure import megabytes, sampling, save, seconds, spread
 from unspool import read_frames
+from unspool.common.cores import core_count
 from unspool.common.devices import array_module, resolve_device, to_host
 from unspool.common.outputs import atomic_output
 
@@ -68,7 +68,7 @@ def make_clips(count: int, height: int, b_frames: int) -> list[bytes]:
         name = f"{height}p-{b_frames}b-{seed}.mp4"
         return kept(name, lambda path: path.write_bytes(make_clip(seed, height, b_frames))).read_bytes()
 
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+    with ThreadPoolExecutor(core_count()) as pool:
         return list(pool.map(clip, range(count)))
 
 

@@ -1,11 +1,11 @@
 """The `unspool pack` command."""
 
 import argparse
-import os
 import re
 import sys
 from typing import TYPE_CHECKING, Any
 
+from unspool.common.cores import core_count
 from unspool.common.errors import InputError
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ def add_commands(subparsers: Any) -> None:
     add("--label-field", default="label", metavar="NAME", help="the member or key of a sample that holds its label")
     add("--checkpoint", metavar="DIR", help="a codec other than the shipped one")
     add("--device", choices=("auto", "cpu", "gpu"), default="auto")
-    add("--threads", type=_positive, default=min(8, len(os.sched_getaffinity(0))), metavar="N", help="images at once")
+    add("--threads", type=_positive, default=core_count(8), metavar="N", help="images at once")
     parser.set_defaults(run=_pack)
 
 

@@ -1,7 +1,6 @@
 """Preparing a file for a serialized DALI pipeline, which cannot check or correct what it decodes."""
 
 import io
-import os
 from concurrent.futures import ThreadPoolExecutor
 
 import imagecodecs
@@ -9,6 +8,7 @@ import numpy as np
 import tifffile
 from tifffile import COMPRESSION, PHOTOMETRIC
 
+from unspool.common.cores import core_count
 from unspool.common.errors import InputError
 from unspool.common.sources import Source, source_bytes
 from unspool.images import read_image, sniff
@@ -101,7 +101,7 @@ def _is_whole(layout: Layout, encoded: np.ndarray) -> bool:
     sizes = _segment_sizes(layout)
     if sizes.max() > LARGEST_COMPRESSED_SEGMENT:
         return False
-    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MAX_WORKERS)) as pool:
+    with ThreadPoolExecutor(core_count(MAX_WORKERS)) as pool:
         return all(pool.map(is_sound, plane.offsets.flat, plane.counts.flat, sizes.tolist()))
 
 

@@ -1,12 +1,12 @@
 """The loader for PyTorch training loops."""
 
-import os
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import Any, Literal
 
 import torch
 
+from unspool.common.cores import core_count
 from unspool.common.devices import Device, resolve_device
 from unspool.common.errors import InputError, SetupError
 from unspool.loading.data.catalog import Location, Locations, find_shards
@@ -69,7 +69,7 @@ class Loader:
         if isinstance(fields, str) or len(fields) != 2:
             raise InputError(f'fields is {fields!r}; name the image and the label, such as ("jpg", "cls").')
         if num_workers is None:
-            num_workers = min(8, len(os.sched_getaffinity(0)))
+            num_workers = core_count(8)
         self.num_workers = whole_number("num_workers", num_workers)
         self.device = _choose_device(device)
         self._schedule = Schedule(batch_size, shuffle, seed, drop_last, *_choose_rank(rank, world_size))

@@ -1,12 +1,12 @@
 """Decoding slabs in parallel into their places in the result, within a fixed amount of working memory."""
 
-import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
 
+from unspool.common.cores import core_count
 from unspool.common.devices import Array
 from unspool.common.errors import InputError
 from unspool.common.limits import check_limit, limit
@@ -73,7 +73,7 @@ def _overlap(start: int, length: int, other_start: int, other_length: int) -> tu
 
 def _worker_count(tasks: Sequence[Task], bytes_each: int) -> int:
     worthwhile = sum(task.slab.rows * task.slab.row_bytes for task in tasks) // BYTES_WORTH_A_THREAD
-    return max(1, min(len(os.sched_getaffinity(0)), MAX_WORKERS, len(tasks), worthwhile, WORKING_BYTES // bytes_each))
+    return max(1, min(core_count(), MAX_WORKERS, len(tasks), worthwhile, WORKING_BYTES // bytes_each))
 
 
 def run_on_cpu(tasks: Sequence[Task]) -> None:

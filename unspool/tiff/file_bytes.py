@@ -11,43 +11,12 @@ from typing import Any, BinaryIO, TypeAlias
 import numpy as np
 
 from unspool.common.errors import InputError
+from unspool.common.memory_file import MemoryFile
 from unspool.common.sources import Source, source_bytes
 from unspool.tiff.threads import Job
 
 Copy: TypeAlias = Callable[[np.ndarray, np.ndarray], None]  # target, source
 PIECE_BYTES = 16 * 2**20  # copied by one thread; smaller pieces lose more to waking threads than they gain
-
-
-class BufferFile(io.RawIOBase):
-    """A file over a buffer. BytesIO would copy anything but `bytes`."""
-
-    def __init__(self, data: np.ndarray) -> None:
-        self._data = memoryview(data.data)
-        self._position = 0
-
-    def close(self) -> None:
-        self._data.release()  # tifffile's objects form cycles, which would keep the whole buffer until a collection
-        super().close()
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        position = offset + (0, self._position, len(self._data))[whence]
-        if position < 0:
-            raise OSError("seek before the start of the file")
-        self._position = position
-        return position
-
-    def readinto(self, buffer: Any) -> int:
-        target = memoryview(buffer).cast("B")
-        chunk = self._data[self._position : self._position + len(target)]
-        target[: len(chunk)] = chunk
-        self._position += len(chunk)
-        return len(chunk)
 
 
 class FileBytes:
@@ -71,7 +40,7 @@ class FileBytes:
     @contextmanager
     def open(self) -> Iterator[BinaryIO]:
         if self.data is not None:
-            with io.BufferedReader(BufferFile(self.data)) as reader:
+            with io.BufferedReader(MemoryFile(self.data)) as reader:
                 yield reader
             return
         try:

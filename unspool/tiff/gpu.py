@@ -5,19 +5,20 @@ docs/tiff.md says why DALI is not the decoder here.
 """
 
 import itertools
-import os
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from importlib.resources import files
+from pathlib import Path
 from typing import NamedTuple
 
 import cupy
 import cupyx
 import numpy as np
 
+from unspool.common.cores import core_count
 from unspool.common.devices import Array
+from unspool.common.kernels import Kernels
 from unspool.tiff.engine import MAX_WORKERS, Task
 from unspool.tiff.slabs import Slab
 from unspool.tiff.staging import Staging
@@ -31,10 +32,8 @@ THREADS = 512  # as in kernels.cu
 LAUNCHES = {"lzw": ["decode_lzw"], "deflate": ["decode_deflate", "check_adler"]}
 
 # Kept between calls, because starting threads can take a fifth of one.
-_HOST_THREADS = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MAX_WORKERS), "unspool-tiff")
-_KERNELS = cupy.RawModule(
-    code="".join(files(__package__).joinpath(name).read_text() for name in ("kernels.cu", "inflate.cu"))
-)
+_HOST_THREADS = ThreadPoolExecutor(core_count(MAX_WORKERS), "unspool-tiff")
+_KERNELS = Kernels(Path(__file__).parent, "kernels.cu", "inflate.cu")
 _normalize = cupy.ElementwiseKernel(
     "S sample, float32 origin, float32 sign, float32 white, float32 mean, float32 deviation",
     "D value",
@@ -124,7 +123,7 @@ def _decompress(staging: Staging, codec: str, stream: _Stream) -> None:
     stream.packed[: staging.packed_bytes].set(staging.pinned[: staging.packed_bytes], stream.cuda)
     table = stream.packed[: staging.table.nbytes].view(np.int32)
     for name in LAUNCHES[codec]:
-        _KERNELS.get_function(name)((segments,), (THREADS,), (stream.packed, table, stream.samples, np.int32(whole)))
+        _KERNELS.launch(name, (segments,), (THREADS,), stream.packed, table, stream.samples, np.int32(whole))
     table.get(stream.cuda, out=staging.table, blocking=False)
     _restore(tasks[0].slab, stream.samples, segments * height)
     start = 0
@@ -151,7 +150,7 @@ def _restore(slab: Slab, samples: Array, rows: int) -> None:
     if slab.swapped or slab.differenced:
         _, width, bands = slab.shape
         options = map(np.int32, (width, bands, slab.layout.stored_dtype.itemsize, slab.swapped, slab.differenced))
-        _KERNELS.get_function("restore_rows")((rows, bands), (THREADS,), (samples, *options))
+        _KERNELS.launch("restore_rows", (rows, bands), (THREADS,), samples, *options)
 
 
 def _convert(samples: Array, terms: Array | None, target: Array) -> None:

@@ -1,12 +1,13 @@
 """Checking an LZW stream without decoding it."""
 
-import numba
 import numpy as np
+
+from unspool.common.jit import jit
 
 CLEAR, END, FIRST_ENTRY, TABLE_SIZE = 256, 257, 258, 4096
 
 
-@numba.njit(nogil=True)
+@jit
 def decoded_size(data: np.ndarray) -> int:
     """The number of bytes that the stream stands for, or -1 if it is irregular in any way."""
     if data.size < 2 or (data[0], data[1] >> 7) != (CLEAR >> 1, 0):

@@ -10,6 +10,8 @@ import numpy as np
 from llvmlite import ir
 from numba.extending import intrinsic
 
+from unspool.common.jit import jit
+
 LINE = 64
 
 
@@ -32,7 +34,7 @@ def _finish_stores(typing: Any) -> Any:
     return numba.void(), generate
 
 
-@numba.njit(cache=True, nogil=True)
+@jit
 def streaming_copy(target: np.ndarray, source: np.ndarray) -> None:
     """Both are contiguous bytes."""
     if len(target) != len(source):

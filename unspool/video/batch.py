@@ -7,6 +7,7 @@ from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
+from unspool.common.cores import core_count
 from unspool.common.devices import Array, resolve_device
 from unspool.common.errors import InputError
 from unspool.common.sources import Source, source_name
@@ -88,7 +89,7 @@ class Decoder(Protocol):
 
 class CpuDecoder:
     def __init__(self) -> None:
-        self.threads = min(32, len(os.sched_getaffinity(0)))
+        self.threads = core_count(32)
 
     def allocate(self, frames: list[int], size: tuple[int, int], orientation: Orientation) -> FrameArray:
         return FrameArray(frames, size, orientation)

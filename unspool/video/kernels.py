@@ -1,15 +1,15 @@
 """Colour conversion, turning and resizing on the GPU. Everything runs on the current stream."""
 
-import functools
-from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
-import cupy
 import numpy as np
 
 from unspool.common.devices import Array
+from unspool.common.kernels import Kernels
 
 BLOCK_WIDTH, BLOCK_HEIGHT = 32, 8
+_KERNELS = Kernels(Path(__file__).parent, "kernels.cu")
 
 
 def yuv_to_rgb(surface: int, sample_bytes: int, subsampled: bool, matrix: Array, rgb: Array) -> None:
@@ -26,15 +26,10 @@ def resample(source: Array, rgb: Array) -> None:
 
 def _launch(name: str, rgb: Array, *arguments: Any) -> None:
     grid = -(-rgb.shape[1] // BLOCK_WIDTH), -(-rgb.shape[0] // BLOCK_HEIGHT)
-    _kernel(name)(grid, (BLOCK_WIDTH, BLOCK_HEIGHT), (*arguments, rgb))
-
-
-@functools.cache
-def _kernel(name: str) -> Any:
-    return cupy.RawKernel((files(__package__) / "kernels.cu").read_text(), name)
+    _KERNELS.launch(name, grid, (BLOCK_WIDTH, BLOCK_HEIGHT), *arguments, rgb)
 
 
 def compile_kernels() -> None:
     """For the current device. Done once up front, so that a batch's threads do not all compile at once."""
     for name in ("yuv_to_rgb", "resample"):
-        _kernel(name).kernel  # noqa: B018
+        _KERNELS.load(name)

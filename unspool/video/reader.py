@@ -13,6 +13,7 @@ import numpy as np
 
 from unspool.common.errors import InputError
 from unspool.common.limits import check_limit, limit
+from unspool.common.memory_file import MemoryFile
 from unspool.common.sources import Source, source_bytes
 from unspool.video.bitstream import NAL_CODECS, NalSyntax
 from unspool.video.open_lock import OpenLock
@@ -71,7 +72,7 @@ class Reader:
             return self.source.open("rb")
         if isinstance(self.source, bytes):
             return io.BytesIO(self.source)
-        return cast(BinaryIO, _MemoryFile(source_bytes(self.source, self.name)))
+        return cast(BinaryIO, MemoryFile(source_bytes(self.source, self.name)))
 
     def truncated(self) -> InputError:
         count = f" of the {self.stream.frames} frames that its header lists" if self.stream.frames else ""
@@ -207,25 +208,3 @@ def _small_file(path: Path) -> Source:
         if path.stat().st_size <= SMALL_FILE_BYTES:
             return path.read_bytes()
     return path
-
-
-class _MemoryFile(io.RawIOBase):
-    """Unlike BytesIO, it does not copy an array."""
-
-    def __init__(self, data: np.ndarray) -> None:
-        self._data, self._offset = data.data, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def read(self, size: int = -1) -> bytes:
-        chunk = bytes(self._data[self._offset : None if size < 0 else self._offset + size])
-        self._offset += len(chunk)
-        return chunk
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._offset = max(0, offset + (0, self._offset, len(self._data))[whence])
-        return self._offset

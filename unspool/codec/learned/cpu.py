@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager, nullcontext
 from types import ModuleType
 from typing import Any
 
-import numba
 import numpy as np
 
 from unspool.codec.format.bitstream import CELL_LATENTS, LATENT_PIXELS, STEP_OCTAVE
@@ -17,6 +16,7 @@ from unspool.codec.learned.entropy import rans
 from unspool.codec.learned.entropy.model import FIXED_POINT_BITS
 from unspool.codec.learned.planning.canvas import Canvas, Page
 from unspool.codec.learned.planning.plan import Piece, Plan, Tile, Tiles
+from unspool.common.jit import jit
 from unspool.common.runtimes import cpu_session
 
 PAGE_COLUMNS = 24  # With the checkpoint's canvas rows, this bounds the latents of one page.
@@ -185,7 +185,7 @@ def _neighbourhoods(features: np.ndarray, size: int) -> np.ndarray:
     return features.reshape(features.shape[0] * features.shape[1], -1)
 
 
-@numba.njit(cache=True, nogil=True)
+@jit
 def _activations(sums: np.ndarray, affine: np.ndarray, step: int, upsample: int) -> np.ndarray:
     rows, columns, outputs = sums.shape
     channels = outputs // upsample**2
@@ -201,7 +201,7 @@ def _activations(sums: np.ndarray, affine: np.ndarray, step: int, upsample: int)
     return result
 
 
-@numba.njit(cache=True, nogil=True)
+@jit
 def _tables_and_means(
     sums: np.ndarray, affine: np.ndarray, tile: Tile, choices: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -220,7 +220,7 @@ def _tables_and_means(
     return tables, means
 
 
-@numba.njit(cache=True, nogil=True)
+@jit
 def _write_pixels(blocks: np.ndarray, piece: Piece, page: Page, samples: np.ndarray) -> None:
     lows, highs = (piece.low0, piece.low1, piece.low2), (piece.high0, piece.high1, piece.high2)
     top = piece.canvas_top * LATENT_PIXELS + piece.keep_top

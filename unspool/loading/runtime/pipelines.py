@@ -1,6 +1,5 @@
 """The device's part of a batch: decode and transform."""
 
-import os
 import threading
 from contextlib import nullcontext
 from functools import partial
@@ -12,6 +11,7 @@ from nvidia.dali.data_node import DataNode
 from nvidia.dali.types import DALIDataType
 
 from unspool.codec import Codec
+from unspool.common.cores import core_count
 from unspool.common.devices import Array, Device, array_module, to_host
 from unspool.common.errors import InputError
 from unspool.images import to_rgb8
@@ -91,7 +91,7 @@ class Pipelines:
         return xp.asarray(to_rgb8(to_host(image)))
 
     def _build(self, is_nic: bool) -> Pipeline:
-        threads = min(4, len(os.sched_getaffinity(0)))
+        threads = core_count(4)
         pipeline = Pipeline(self._batch_size, threads, self._gpu, prefetch_queue_depth=1, exec_dynamic=True)
         cropped = crops_while_decoding(self._operations)
         with self._lock, pipeline:

@@ -1,12 +1,13 @@
 """Interleaved rANS on the CPU. kernels/rans_*.cu code the same bytes."""
 
-import numba
 import numpy as np
+
+from unspool.common.jit import jit
 
 LOWEST_STATE = 1 << 24
 
 
-@numba.njit(cache=True, nogil=True)
+@jit
 def decode(
     coded: np.ndarray,
     cursor: int,
@@ -42,7 +43,7 @@ def decode(
     return cursor
 
 
-@numba.njit(cache=True, nogil=True)
+@jit
 def encode(
     coded: np.ndarray,
     cursor: int,

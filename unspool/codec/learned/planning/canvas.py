@@ -8,10 +8,10 @@ image the pixels it has alone. Wide images are cut into pieces, and the canvas i
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import numba
 import numpy as np
 
 from unspool.codec.learned.planning.plan import Plan
+from unspool.common.jit import jit
 
 
 class Page(NamedTuple):
@@ -50,14 +50,14 @@ class Canvas:
             yield Page(top, rows, self.columns, start, self.done)
 
 
-@numba.njit(cache=True)
+@jit(nogil=False)
 def pieces_between(pieces: np.ndarray, top: int, bottom: int) -> tuple[int, int]:
     """The first of the pieces that reach into these rows, and how many there are from it to the last."""
     found = np.flatnonzero((pieces[:, 0] < bottom) & (pieces[:, 0] + pieces[:, 2] > top))
     return (found[0], found[-1] + 1 - found[0]) if len(found) else (0, 0)
 
 
-@numba.njit(cache=True)
+@jit(nogil=False)
 def _shelve(
     pieces: np.ndarray, width: int, top: int, height: int, used: int
 ) -> tuple[np.ndarray, tuple[int, int, int]]:

@@ -7,10 +7,10 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import numba
 import numpy as np
 
 from unspool.codec.format.bitstream import CELL_LATENTS, LATENT_PIXELS, Bitstream
+from unspool.common.jit import jit
 from unspool.common.sources import Region
 
 CANVAS_COLUMNS = 400
@@ -120,7 +120,7 @@ class Plan:
         return self._names[self._wanted[tile, 0]]
 
 
-@numba.njit(cache=True)
+@jit(nogil=False)
 def _tile_table(shapes: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, int, int, int]:
     table, size, latents, cells = np.empty((len(shapes), 8), np.int64), 0, 0, 0
     for number in range(len(shapes)):
@@ -133,13 +133,13 @@ def _tile_table(shapes: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, in
     return table, size, latents, cells
 
 
-@numba.njit(cache=True)
+@jit(nogil=False)
 def _reach(start: int, span: int, latents: int, halo: int) -> tuple[int, int]:
     """The latents that a run of pixels depends on."""
     return max(0, start // LATENT_PIXELS - halo), min(latents, -(-(start + span) // LATENT_PIXELS) + halo)
 
 
-@numba.njit(cache=True)
+@jit(nogil=False)
 def _cut(planes: np.ndarray, halo: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each needed tile's file and number, its shape, and the pieces, none wider than the canvas."""
     wanted: list[tuple[int, int]] = []
