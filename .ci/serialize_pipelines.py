@@ -11,7 +11,7 @@ import nvidia.dali
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from unspool.serving.pipelines import serialize_normalize
+from unspool.serving.launcher.dali_pipeline import serialize_normalize
 
 
 def main() -> None:

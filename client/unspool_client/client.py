@@ -202,8 +202,8 @@ class Client:
                     images[file.position] = image.reshape(image.shape[: len(infos[file.position].shape)])
 
         def divide(file: File, error: TooLargeError) -> None:
-            bands = row_bands(options, infos[file.position], error)
-            parts = [self._decompress([file], infos, band, deadline)[0] for band in bands]
+            runs = row_runs(options, infos[file.position], error)
+            parts = [self._decompress([file], infos, run, deadline)[0] for run in runs]
             images[file.position] = np.concatenate(parts)
 
         for deep in (False, True):
@@ -236,7 +236,7 @@ class Client:
 
         def divide(file: File, error: TooLargeError) -> None:
             (info,) = self._inspect([file], {"page": options["page"]} if "page" in options else {}, deadline)
-            parts = [self._read_tiffs([file], output, band, None, deadline) for band in row_bands(options, info, error)]
+            parts = [self._read_tiffs([file], output, run, None, deadline) for run in row_runs(options, info, error)]
             store([file], np.concatenate(parts, axis=2))
 
         in_parts(files, fetch, divide)
@@ -287,7 +287,7 @@ def split(items: np.ndarray, error: TooLargeError) -> list[np.ndarray]:
     return np.array_split(items, min(error.parts, len(items)))
 
 
-def row_bands(options: Arrays, info: FileInfo, error: TooLargeError) -> list[Arrays]:
+def row_runs(options: Arrays, info: FileInfo, error: TooLargeError) -> list[Arrays]:
     """The options of several requests that together cover the rows which one could not hold."""
     top, left, height, width = options.get("region", (0, 0, *info.shape[:2]))
     runs = split(np.arange(top, top + height), error)

@@ -10,8 +10,8 @@ from tritonclient.utils import InferenceServerException
 from benchmarks.serving_memory import processes
 from tests.serving.files import picture, tiff
 from unspool import InputError
-from unspool.serving.access import read_secret, resolve_host
 from unspool.serving.background import running_server
+from unspool.serving.launcher.access import read_secret, resolve_host
 from unspool_client import Client, cli
 
 SMALL = ("--device=cpu", "--models=tiff_to_tensor", "--drain-seconds=0")

@@ -12,7 +12,7 @@ from tests.serving.files import levels_apart, picture, tiff
 from unspool import Codec
 from unspool.codec import load_checkpoint
 from unspool.serving.background import running_server
-from unspool.serving.repository import BuildOptions, build_repository
+from unspool.serving.launcher.repository import BuildOptions, build_repository
 from unspool_client import Client, InputError
 
 

@@ -84,7 +84,7 @@ def pool_size(text: str) -> int:
 
 
 def chosen_models(text: str | None) -> tuple[str, ...]:
-    from unspool.serving.repository import PUBLIC_MODELS
+    from unspool.serving.launcher.repository import PUBLIC_MODELS
 
     names = PUBLIC_MODELS if text is None else tuple(name.strip() for name in text.split(","))
     if unknown := [name for name in names if name not in PUBLIC_MODELS]:
@@ -104,7 +104,7 @@ def instance_counts(text: str | None) -> dict[str, int]:
 
 def run_build(args: argparse.Namespace) -> None:
     from unspool.common.devices import resolve_device
-    from unspool.serving.repository import BuildOptions, build_repository
+    from unspool.serving.launcher.repository import BuildOptions, build_repository
 
     options = BuildOptions(
         device=resolve_device(args.device),
@@ -121,8 +121,8 @@ def run_build(args: argparse.Namespace) -> None:
 
 def run_serve(args: argparse.Namespace) -> None:
     from unspool.common.devices import resolve_device
-    from unspool.serving.access import Access, read_secret, resolve_host
-    from unspool.serving.launch import ServeOptions, serve
+    from unspool.serving.launcher.access import Access, read_secret, resolve_host
+    from unspool.serving.launcher.supervisor import ServeOptions, serve
 
     if bool(args.tls_cert) != bool(args.tls_key):
         raise InputError("TLS needs both --tls-cert and --tls-key.")

@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from unspool.common.errors import SetupError
-from unspool.serving.launch import READY_MESSAGE
+from unspool.serving.launcher.supervisor import READY_MESSAGE
 
 # In the child, not as a `preexec_fn`: that would fork this process, which gRPC's threads do not survive.
 BOUND_TO_PARENT = (
-    "from unspool import cli; from unspool.serving import processes; processes.stop_with_parent(); cli.main()"
+    "from unspool import cli; from unspool.serving.launcher import processes; processes.stop_with_parent(); cli.main()"
 )
 
 

@@ -15,8 +15,8 @@ from nvidia.dali.tensors import TensorListGPU
 from unspool.common.devices import Array
 from unspool.common.errors import InputError, SetupError
 from unspool.serving.backends.graph import model_file, refuse_optional_inputs
-from unspool.serving.model import Answers, Model, Outputs, Request, error_response, host_input
-from unspool.serving.repository import check_model_path
+from unspool.serving.launcher.repository import check_model_path
+from unspool.serving.models.base import Answers, Model, Outputs, Request, error_response, host_input
 
 
 class TritonPythonModel(Model):

@@ -8,7 +8,7 @@ import numpy as np
 import triton_python_backend_utils as triton
 
 from unspool.common.errors import SetupError
-from unspool.serving.model import Model
+from unspool.serving.models.base import Model
 
 Tensors: TypeAlias = Mapping[str, tuple[Any, Sequence[int]]]  # name: (dtype, shape with -1 for a dynamic axis)
 

@@ -8,7 +8,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 from unspool.common.errors import InputError, SetupError
 from unspool.common.runtimes import cpu_session
 from unspool.serving.backends.graph import Tensors, check_signature, model_file
-from unspool.serving.model import Model, Outputs, Request, host_input
+from unspool.serving.models.base import Model, Outputs, Request, host_input
 
 
 class TritonPythonModel(Model):

@@ -2,7 +2,7 @@
 
 from unspool.common.errors import InputError, SetupError
 from unspool.serving.backends.graph import check_signature, model_file
-from unspool.serving.model import Model, Outputs, Request
+from unspool.serving.models.base import Model, Outputs, Request
 
 
 class TritonPythonModel(Model):

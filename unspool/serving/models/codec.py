@@ -13,8 +13,8 @@ from unspool.common.devices import Array, to_host
 from unspool.common.errors import SetupError
 from unspool.common.sources import Region, check_region
 from unspool.images import read_image
-from unspool.serving import requests
-from unspool.serving.model import Answers, BusyError, Model, Outputs, Request, error_response
+from unspool.serving.handlers import request as requests
+from unspool.serving.models.base import Answers, BusyError, Model, Outputs, Request, error_response
 
 IMAGE_OUTPUTS: dict[str, np.dtype] = {"image_u8": np.dtype(np.uint8), "image_u16": np.dtype(np.uint16)}
 

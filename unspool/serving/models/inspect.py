@@ -7,8 +7,8 @@ import numpy as np
 from unspool.codec import MAGIC, read_header
 from unspool.common.errors import InputError
 from unspool.images import describe_image, sniff
-from unspool.serving import requests
-from unspool.serving.model import Model, Outputs, Request
+from unspool.serving.handlers import request as requests
+from unspool.serving.models.base import Model, Outputs, Request
 from unspool.tiff import describe_tiff
 
 DTYPE_NAME_BYTES = 16

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from unspool.serving import requests
-from unspool.serving.model import Model, Outputs, Request, host_input
+from unspool.serving.handlers import request as requests
+from unspool.serving.models.base import Model, Outputs, Request, host_input
 
 
 class Validate(Model):

@@ -8,9 +8,9 @@ import numpy as np
 
 from unspool.common.errors import InputError
 from unspool.common.sources import check_region
-from unspool.serving import requests
-from unspool.serving.model import Model, Outputs, Request
-from unspool.serving.transfers import reuse_heap
+from unspool.serving.handlers import request as requests
+from unspool.serving.models.base import Model, Outputs, Request
+from unspool.serving.models.pinning import reuse_heap
 from unspool.tiff import describe_tiff, read_tiffs
 from unspool.tiff.engine import check_size
 

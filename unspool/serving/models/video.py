@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from unspool.common.errors import InputError
-from unspool.serving import requests
-from unspool.serving.model import Answers, Model, Outputs, Request, error_response, optional_input
+from unspool.serving.handlers import request as requests
+from unspool.serving.models.base import Answers, Model, Outputs, Request, error_response, optional_input
 from unspool.video import describe_clip, read_frames
 
 CONCURRENT_REQUESTS = 16

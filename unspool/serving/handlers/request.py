@@ -10,7 +10,7 @@ import numpy as np
 from unspool.common.devices import Array
 from unspool.common.errors import InputError
 from unspool.common.limits import check_limit
-from unspool.serving.model import Model, Request, host_input, optional_input
+from unspool.serving.models.base import Model, Request, host_input, optional_input
 
 DEFAULT_QUALITY = 3.0
 # Requests that Triton merged are decoded together until their results come to this.

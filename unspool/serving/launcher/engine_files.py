@@ -1,4 +1,4 @@
-"""Building the synthesis plan with the TensorRT that will load it."""
+"""Building the synthesis network's engine file with the TensorRT that will load it."""
 
 import functools
 import importlib.util
@@ -16,25 +16,25 @@ from unspool.common.devices import Device, array_module
 from unspool.common.errors import SetupError
 
 
-def synthesis_plan(checkpoint: Any, native: bool) -> Path:
-    """The native backend loads only plans from its own TensorRT, which is the one that trtexec beside it links."""
+def synthesis_engine_file(checkpoint: Any, native: bool) -> Path:
+    """The native backend loads only engine files from its own TensorRT, the one that trtexec beside it links."""
     if not native:
         return shapes.synthesis_plan(checkpoint)
     trtexec = shutil.which("trtexec") or shutil.which("trtexec", path="/usr/src/tensorrt/bin:/opt/tensorrt/bin")
     if trtexec is None:
         if importlib.util.find_spec("tensorrt") and not importlib.util.find_spec("tensorrt_rtx"):
             return shapes.synthesis_plan(checkpoint)
-        raise SetupError("Triton's TensorRT backend needs a plan from its own TensorRT. Put its trtexec on PATH.")
+        raise SetupError("Triton's TensorRT backend loads only its own TensorRT's engines. Put that trtexec on PATH.")
     arguments = trtexec_arguments(shapes.synthesis_profile(checkpoint))
 
     def build() -> bytes:
         with tempfile.TemporaryDirectory() as folder:
-            plan = Path(folder, "model.plan")
-            command = [trtexec, f"--onnx={checkpoint.synthesis_path}", f"--saveEngine={plan}", *arguments]
+            engine_file = Path(folder, "model.plan")
+            command = [trtexec, f"--onnx={checkpoint.synthesis_path}", f"--saveEngine={engine_file}", *arguments]
             run = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
             if run.returncode:
                 raise SetupError(f"trtexec could not build the decoder. Its last words:\n{run.stdout[-2000:]}")
-            return plan.read_bytes()
+            return engine_file.read_bytes()
 
     # The first line of trtexec's help holds TensorRT's version and build number.
     banner = subprocess.run([trtexec, "--help"], capture_output=True, text=True).stdout.partition("\n")[0]

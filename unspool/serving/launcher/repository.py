@@ -32,7 +32,7 @@ class BuildOptions:
 
 def source_repository() -> Path:
     """A wheel carries the repository inside the package; a checkout has it beside the package."""
-    package = Path(__file__).parents[1]
+    package = Path(__file__).parents[2]
     inside = package / "model_repository"
     return inside if inside.is_dir() else package.parent / "model_repository"
 
@@ -119,10 +119,10 @@ def normalize_pipeline(device: Device) -> Path:
     import nvidia.dali
 
     from unspool.common.cache import cached_file
-    from unspool.serving import pipelines
+    from unspool.serving.launcher import dali_pipeline
 
-    key = ["normalize", device, nvidia.dali.__version__, Path(pipelines.__file__).read_text()]
-    return cached_file(key, ".dali", lambda: pipelines.serialize_normalize(device))
+    key = ["normalize", device, nvidia.dali.__version__, Path(dali_pipeline.__file__).read_text()]
+    return cached_file(key, ".dali", lambda: dali_pipeline.serialize_normalize(device))
 
 
 def copy_checkpoint(source: Path | None, target: Path) -> Path:
@@ -138,16 +138,18 @@ def copy_checkpoint(source: Path | None, target: Path) -> Path:
 
 def add_codec(config: Any, version: Path, options: BuildOptions) -> None:
     from unspool.codec import load_checkpoint
-    from unspool.serving import plans
+    from unspool.serving.launcher import engine_files
 
     checkpoint = load_checkpoint(options.checkpoint)
     if config.backend == "python":
         shutil.copytree(checkpoint.folder, version / config.parameters["checkpoint"].string_value)
         if "encoder_device" in config.parameters:
-            config.parameters["encoder_device"].string_value = plans.encoder_device(options.device, options.native)
+            config.parameters["encoder_device"].string_value = engine_files.encoder_device(
+                options.device, options.native
+            )
         return
     next(tensor for tensor in config.input if tensor.name == "latents").dims[-1] = checkpoint.latent_channels
     if config.backend == "tensorrt":
-        shutil.copyfile(plans.synthesis_plan(checkpoint, options.native), version / "model.plan")
+        shutil.copyfile(engine_files.synthesis_engine_file(checkpoint, options.native), version / "model.plan")
     else:
         shutil.copyfile(checkpoint.synthesis_path, version / "model.onnx")

@@ -17,7 +17,7 @@ import triton_python_backend_utils as triton
 from unspool.common.devices import Array, Device, array_module, to_host
 from unspool.common.errors import InputError, SetupError
 from unspool.serving.backlog import Backlog
-from unspool.serving.transfers import SegmentPinner
+from unspool.serving.models.pinning import SegmentPinner
 
 Request: TypeAlias = Any  # triton.InferenceRequest
 Response: TypeAlias = Any  # triton.InferenceResponse

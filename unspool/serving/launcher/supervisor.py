@@ -13,10 +13,10 @@ from pathlib import Path
 
 from unspool.common.devices import Device, free_gpu_bytes, gpu_count
 from unspool.common.errors import SetupError
-from unspool.serving import wheel
-from unspool.serving.access import Access
 from unspool.serving.backlog import METRICS_VARIABLE, local_get
-from unspool.serving.processes import child, is_alive, living_children
+from unspool.serving.launcher import wheel
+from unspool.serving.launcher.access import Access
+from unspool.serving.launcher.processes import child, is_alive, living_children
 
 READY_MESSAGE = "Unspool is ready"
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)

@@ -1,0 +1,1 @@
+"""Building model repositories, and starting and watching Triton."""
