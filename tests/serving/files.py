@@ -10,6 +10,8 @@ import tritonclient.grpc
 from PIL import Image
 from tritonclient.utils import np_to_triton_dtype
 
+from unspool.serving.handlers.request import Request
+
 
 def picture(height=70, width=100, bands=3, dtype=np.uint16, seed=0):
     """Smooth waves that differ for each seed and band, with every bit of the type in use."""
@@ -44,6 +46,12 @@ def rows(*files):
         row[: len(file)] = np.frombuffer(file, np.uint8)
     length = np.array([[len(file)] for file in files], np.int64)
     return {"encoded": encoded} | ({"length": length} if len(files) > 1 else {})
+
+
+def request(files, *wanted, **options):
+    """For a handler."""
+    arrays = {name: np.asarray(rows) for name, rows in options.items()}
+    return Request([np.frombuffer(file, np.uint8) for file in files], wanted, arrays)
 
 
 def tensors(inputs):

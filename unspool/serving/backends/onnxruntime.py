@@ -5,22 +5,32 @@ from typing import Any
 import numpy as np
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
+from unspool.common.devices import to_host
 from unspool.common.errors import InputError, SetupError
 from unspool.common.runtimes import cpu_session
 from unspool.serving.backends.graph import Tensors, check_signature, model_file
-from unspool.serving.models.base import Model, Outputs, Request, host_input
+from unspool.serving.handlers.handler import Handler, Outputs
+from unspool.serving.handlers.request import Request
+from unspool.serving.models.base import Model
 
 
 class TritonPythonModel(Model):
-    def load(self) -> None:
+    takes_files = False
+
+    def load(self) -> Handler:
         if self.device != "cpu":
             raise SetupError("Without Docker, the onnxruntime backend runs only KIND_CPU. Use tensorrt on the GPU.")
-        self.session = cpu_session(model_file(self, "model.onnx"))
-        check_signature(self.config, tensors(self.session.get_inputs()), tensors(self.session.get_outputs()))
+        session = cpu_session(model_file(self, "model.onnx"))
+        check_signature(self.config, tensors(session.get_inputs()), tensors(session.get_outputs()))
+        return SessionRunner(session)
+
+
+class SessionRunner(Handler):
+    def __init__(self, session: Any) -> None:
+        self.session = session
 
     def answer(self, request: Request) -> Outputs:
-        inputs = {tensor["name"]: host_input(request, tensor["name"]) for tensor in self.config["input"]}
-        wanted = list(request.requested_output_names())
+        inputs, wanted = {name: to_host(array) for name, array in request.options.items()}, list(request.wanted)
         try:
             return dict(zip(wanted, self.session.run(wanted, inputs), strict=True))
         except InvalidArgument as error:

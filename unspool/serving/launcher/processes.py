@@ -8,6 +8,8 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
+import psutil
+
 PR_SET_PDEATHSIG = 1
 # If this process is killed, its `finally` never runs, and Triton's stubs can hang on with their GPU memory. So a shell
 # in the child's process group waits for our end of a pipe to close, and then does the same clean-up.
@@ -53,19 +55,15 @@ def child(
                 segment.unlink(missing_ok=True)
 
 
-def process_state(pid: int | str) -> tuple[str, int]:
-    """A process's state letter and its parent."""
+def is_alive(process: psutil.Process) -> bool:
     try:
-        state, parent, *_ = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-    except (OSError, ValueError):
-        return "X", 0
-    return state.decode(), int(parent)
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
-def is_alive(pid: int) -> bool:
-    return process_state(pid)[0] not in "ZX"
-
-
-def living_children(parent: int) -> list[int]:
-    pids = [int(folder.name) for folder in Path("/proc").glob("[0-9]*")]
-    return [pid for pid in pids if process_state(pid)[1] == parent and is_alive(pid)]
+def living_children(parent: int) -> list[psutil.Process]:
+    try:
+        return list(filter(is_alive, psutil.Process(parent).children()))
+    except psutil.NoSuchProcess:
+        return []

@@ -4,8 +4,9 @@ import importlib.util
 import os
 import shutil
 import sys
-import sysconfig
 from pathlib import Path
+
+from find_libpython import find_libpython
 
 from unspool.common.errors import SetupError
 from unspool.serving import backends
@@ -43,23 +44,16 @@ def prepare(scratch: Path) -> tuple[list[str], dict[str, str]]:
     # A folder of its own, because putting all of /usr/lib first could hide the GPU driver's libraries.
     libraries = scratch / "lib"
     libraries.mkdir()
-    libpython = find_libpython()
-    (libraries / libpython.name).symlink_to(libpython)
+    name = f"libpython{PYTHON_VERSION}"
+    if (libpython := find_libpython()) is None:
+        raise SetupError(f"Triton needs {name}.so. Install it (apt install {name}), or use another Python.")
+    (libraries / f"{name}.so.1.0").symlink_to(libpython)
     environment = {
         "LD_LIBRARY_PATH": prepended("LD_LIBRARY_PATH", package.with_name("nvidia_pytriton.libs"), libraries),
         # The stub takes its packages from the first python3 on PATH.
         "PATH": prepended("PATH", Path(sys.executable).parent),
     }
     return [str(home / "bin" / "tritonserver"), f"--backend-directory={python_backend.parent}"], environment
-
-
-def find_libpython() -> Path:
-    name = f"libpython{PYTHON_VERSION}.so.1.0"
-    system = Path("/usr/lib", sysconfig.get_config_var("MULTIARCH") or "")
-    for folder in (Path(sys.base_prefix, "lib"), sysconfig.get_config_var("LIBDIR") or system, system, "/usr/lib64"):
-        if Path(folder, name).exists():
-            return Path(folder, name)
-    raise SetupError(f"Triton needs {name}. Install it (apt install libpython{PYTHON_VERSION}), or use another Python.")
 
 
 def prepended(variable: str, *folders: Path) -> str:

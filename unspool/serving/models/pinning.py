@@ -20,6 +20,7 @@ def reuse_heap() -> None:
 
 def largest_segment() -> tuple[int, int]:
     """The size and address of this stub's shared memory. Triton maps it anew when it grows, and never unmaps it."""
+    # Not psutil, which reads smaps: that walks gigabytes of page tables, and this is polled while requests run.
     spans = [line.split()[0] for line in Path("/proc/self/maps").read_bytes().splitlines() if b" /dev/shm/" in line]
     ends = [[int(address, 16) for address in span.split(b"-")] for span in spans]
     return max(((end - start, start) for start, end in ends), default=(0, 0))

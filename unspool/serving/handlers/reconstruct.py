@@ -1,0 +1,65 @@
+"""The Python steps of the `reconstruct` ensemble: validate, (DALI), encode, (TensorRT), assemble."""
+
+import math
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from unspool.common.devices import array_module, to_host
+from unspool.images import describe_image
+from unspool.images.dali_input import for_dali
+from unspool.serving.handlers.compress import chosen_quality
+from unspool.serving.handlers.handler import Handler, Outputs
+from unspool.serving.handlers.request import Request
+
+if TYPE_CHECKING:
+    from unspool.codec import Codec
+
+
+class Validate(Handler):
+    """Does what a serialized pipeline cannot: checks the file, fills in defaults, rewrites what DALI would misread."""
+
+    def answer(self, request: Request) -> Outputs:
+        (data,), (name,), quality = request.files, request.names, chosen_quality(request)
+        request.check_result_size(4 * math.prod(describe_image(data, name).shape))
+        file, dtype = for_dali(data, name)
+        return {
+            "file": np.frombuffer(file, np.uint8)[None],
+            "white_level": np.array([[np.iinfo(dtype).max]], np.int64),
+            "checked_quality": np.array([[quality]], np.float32),
+        }
+
+
+class Encode(Handler):
+    def __init__(self, encoder: "Codec", decoder: "Codec") -> None:
+        self.encoder, self.decoder, self.xp = encoder, decoder, array_module(decoder.device)
+
+    def answer(self, request: Request) -> Outputs:
+        (pixels,) = self.xp.asarray(request.options["pixels"])
+        white_level = request.options["white_level"].item()
+        image = self.xp.empty(pixels.shape, np.min_scalar_type(white_level))
+        # A few rows at a time, so that no second FP32 copy of a huge image is made. FP32 holds every 16-bit level.
+        rows = max(1, 2**24 // pixels[0].size)
+        for top in range(0, len(image), rows):
+            image[top : top + rows] = self.xp.rint(pixels[top : top + rows] * np.float32(white_level))
+        height, width, bands = image.shape
+        data = self.encoder.encode(image[..., 0] if bands == 1 else image, chosen_quality(request))
+        latents, inside = self.decoder.expand([data])
+        return {
+            "bitstream": np.frombuffer(data, np.uint8)[None],
+            "bits_per_pixel": np.array([[8 * len(data) / (height * width)]], np.float32),
+            "latents": latents,
+            "inside": inside,
+        }
+
+
+class Assemble(Handler):
+    def __init__(self, codec: "Codec") -> None:
+        self.codec = codec
+
+    def answer(self, request: Request) -> Outputs:
+        (data,) = to_host(request.options["bitstream"])
+        (image,) = self.codec.assemble([data], request.options["blocks"])
+        planes = image.reshape(*image.shape[:2], -1).transpose(2, 0, 1).astype(np.float32, order="C")
+        planes /= np.float32(np.iinfo(image.dtype).max)
+        return {"image": planes[None]}

@@ -1,0 +1,31 @@
+"""Triton's tensors as arrays and back, through DLPack: the wheel's stub was built for NumPy 1 and misreads NumPy 2."""
+
+import ctypes
+from typing import Any
+
+import numpy as np
+import triton_python_backend_utils as triton
+
+from unspool.common.devices import Array, array_module
+
+CONSUMED_CAPSULE = b"used_dltensor"
+
+
+def to_tensor(name: str, array: Array) -> Any:
+    if isinstance(array, np.ndarray):
+        array = np.require(array, requirements=["C", "W"])
+    else:
+        array = array_module("gpu").ascontiguousarray(array)
+    capsule = array.__dlpack__()
+    tensor = triton.Tensor.from_dlpack(name, capsule)
+    # Triton marks the capsule as consumed under a name of its own, on which NumPy's destructor crashes.
+    ctypes.pythonapi.PyCapsule_SetName(ctypes.py_object(capsule), CONSUMED_CAPSULE)
+    return tensor
+
+
+def to_array(tensor: Any, device_id: int) -> Array:
+    """Triton may have put the tensor on the host, where it stays, or on another GPU, from which it is copied."""
+    if tensor.is_cpu():
+        return np.from_dlpack(tensor)
+    array = array_module("gpu").from_dlpack(tensor.to_dlpack())
+    return array if array.device.id == device_id else array.copy()
