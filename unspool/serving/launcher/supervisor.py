@@ -13,6 +13,7 @@ from pathlib import Path
 
 from unspool.common.devices import Device, free_gpu_bytes, gpu_count
 from unspool.common.errors import SetupError
+from unspool.common.heap import heap_environment
 from unspool.serving.backlog import METRICS_VARIABLE, local_get
 from unspool.serving.launcher import wheel
 from unspool.serving.launcher.access import Access
@@ -20,8 +21,6 @@ from unspool.serving.launcher.processes import child, is_alive, living_children
 
 READY_MESSAGE = "Unspool is ready"
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-# By default glibc hands a request's megabytes back to the kernel, and the next request faults every page in again.
-HEAP_SETTINGS = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**26)}
 SPARE_GPU_BYTES = 2**28  # less than any model needs
 
 
@@ -75,7 +74,7 @@ def check_room_for_pool(size: int) -> None:
 
 def triton_command(options: ServeOptions, scratch: Path, repository: Path) -> tuple[list[str], dict[str, str]]:
     command, environment = ([str(options.tritonserver)], {}) if options.tritonserver else wheel.prepare(scratch)
-    environment |= {name: value for name, value in HEAP_SETTINGS.items() if name not in os.environ}
+    environment |= heap_environment()
     environment[METRICS_VARIABLE] = options.access.address("metrics")
     if options.device == "cpu":
         environment["CUDA_VISIBLE_DEVICES"] = ""

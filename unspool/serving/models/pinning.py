@@ -1,21 +1,12 @@
 """Making the Python backend's copies of huge tensors cheaper. Nothing here changes a result."""
 
 import contextlib
-import ctypes
 import threading
 import time
 from pathlib import Path
 from typing import Any
 
 LARGE_BYTES = 2**24
-M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
-
-
-def reuse_heap() -> None:
-    """The stub copies each input into a new array. Taking that from memory already touched saves its page faults."""
-    libc = ctypes.CDLL(None)
-    libc.mallopt(M_MMAP_MAX, 0)
-    libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def largest_segment() -> tuple[int, int]:
