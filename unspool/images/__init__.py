@@ -16,9 +16,9 @@ from PIL import Image, ImageFile, UnidentifiedImageError
 
 from unspool.common.errors import InputError
 from unspool.common.limits import check_limit
+from unspool.common.memory_file import MemoryFile
 from unspool.common.outputs import atomic_output
 from unspool.common.sources import Source, source_bytes, source_name
-from unspool.tiff.file_bytes import BufferFile
 from unspool.tiff.layout import SIGNATURES, damage_reported, describe_tiff
 from unspool.tiff.reading import picture_dtype, read_picture
 
@@ -164,7 +164,7 @@ def _is_file(source: Source) -> bool:
 @contextmanager
 def _opened(data: np.ndarray, name: str) -> Iterator[ImageFile.ImageFile]:
     kind = sniff(data)
-    file = io.BufferedReader(BufferFile(data))
+    file = io.BufferedReader(MemoryFile(data))
     with damage_reported(name, f"its {(kind or 'image').upper()} data"):
         if kind:
             # Image.open would apply Pillow's own pixel limit, which is a global setting and lower than ours.
