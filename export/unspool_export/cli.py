@@ -59,7 +59,8 @@ def _evaluate(args: argparse.Namespace) -> None:
     from unspool import Codec
     from unspool_export.evaluation import evaluate
 
-    evaluate(Codec(args.checkpoint, args.device), args.images, args.output, args.peers)
+    options = {name: value for name in ("tune", "effort") if (value := getattr(args, name))}
+    evaluate(Codec(args.checkpoint, args.device), args.images, args.output, args.peers, args.classifier, **options)
 
 
 def _from_compressai(args: argparse.Namespace) -> None:
@@ -105,6 +106,15 @@ def main() -> None:
     evaluate.add_argument("images", type=Path)
     evaluate.add_argument("--output", type=Path, default=Path("evaluation"), help="writes OUTPUT.json and OUTPUT.png")
     evaluate.add_argument("--peers", nargs="*", choices=["jpeg", "webp", "avif"], default=["jpeg", "webp", "avif"])
+    evaluate.add_argument("--tune", choices=["psnr", "vision"], help="default: psnr")
+    evaluate.add_argument("--effort", type=int, choices=[1, 2, 3], help="default: 1")
+    evaluate.add_argument(
+        "--classifier",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="chart this timm or Transformers model's agreement beside JPEG's, not PSNR: a folder or a name on the Hub",
+    )
     evaluate.set_defaults(run=_evaluate)
 
     convert = commands.add_parser("from-compressai", help="convert a bmshj2018 factorized or hyperprior checkpoint")

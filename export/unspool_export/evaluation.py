@@ -1,9 +1,10 @@
 """Rate-distortion curves from real file sizes, beside conventional codecs."""
 
 import io
+import itertools
 import json
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -18,6 +19,7 @@ from unspool.codec.learned.analysis.planes import value_ranges
 from unspool.common.devices import to_host
 from unspool.common.errors import InputError
 from unspool.common.outputs import atomic_output
+from unspool.images import to_rgb8
 from unspool_export.folders import image_files, readable_image
 
 Point: TypeAlias = tuple[float, float]  # bits per pixel, PSNR
@@ -71,7 +73,7 @@ def _peers_take(image: np.ndarray) -> bool:
     return image.dtype == np.uint8 and image.shape[2:] in ((), (3,)) and max(image.shape) < 16384
 
 
-def measure(codec: Codec, folder: Path, peers: Sequence[str]) -> dict[str, Any]:
+def measure(codec: Codec, folder: Path, peers: Sequence[str], **options: Any) -> dict[str, Any]:
     points: dict[str, list[list[Point]]] = defaultdict(list)
     with ThreadPoolExecutor() as pool:
         for path in tqdm(image_files(folder), desc="evaluating", disable=None):
@@ -83,20 +85,61 @@ def measure(codec: Codec, folder: Path, peers: Sequence[str]) -> dict[str, Any]:
                 print(f"{path} is not something that JPEG, WebP and AVIF all hold, so they are left out.")
                 peers = []
             others = {peer: [pool.submit(_peer_point, image, peer, q) for q in PEER_QUALITIES[peer]] for peer in peers}
-            files = (codec.encode(image, quality) for quality in QUALITIES)
+            files = (codec.encode(image, quality, **options) for quality in QUALITIES)
             points["unspool"].append([point(image, len(file), to_host(codec.decode(file))) for file in files])
             for peer, futures in others.items():
                 points[peer].append([future.result() for future in futures])
     if not points:
-        raise InputError(f"{folder} holds no readable image. Give a folder of PNG, JPEG or TIFF files.")
+        raise _no_images(folder)
     curves = {name: np.mean(points[name], 0).round(4).tolist() for name in ("unspool", *peers)}
     savings = {
         name: {f"{low}-{high} dB": bd_rate(curve, curves["jpeg"], low, high) for low, high in BD_RANGES}
         for name, curve in curves.items()
         if "jpeg" in curves and name != "jpeg"
     }
-    facts = {"images": len(points["unspool"]), "weights": codec.checkpoint.identity, "device": codec.device}
+    facts = {"images": len(points["unspool"]), **_settings(codec, options)}
     return facts | {"qualities": QUALITIES, "curves": curves, "bd_rate_against_jpeg": savings}
+
+
+def measure_answers(codec: Codec, folder: Path, classifier_names: Sequence[str], **options: Any) -> dict[str, Any]:
+    from unspool_export.answers import compare
+    from unspool_export.classifiers import Classifier
+
+    paths = tqdm(image_files(folder), desc="evaluating", disable=None)
+    images = (to_rgb8(image) for image in map(readable_image, paths) if image is not None)
+    if (first := next(images, None)) is None:
+        raise _no_images(folder)
+    classifiers = {name: Classifier(name, codec.device) for name in classifier_names}
+    return _settings(codec, options) | compare(itertools.chain([first], images), classifiers, codec, options)
+
+
+def _settings(codec: Codec, options: dict[str, Any]) -> dict[str, Any]:
+    return {"weights": codec.checkpoint.identity, "device": codec.device, **options}
+
+
+def _no_images(folder: Path) -> InputError:
+    return InputError(f"{folder} holds no readable image. Give a folder of PNG, JPEG or TIFF files.")
+
+
+def plot_answers(results: dict[str, Any], title: str, path: Path) -> None:
+    names = list(results["bytes_against_jpeg"])
+    figure = Figure(figsize=(10, 3.8 * len(names)), layout="constrained")
+    figure.suptitle(f"{title}: mean of {results['images']} images", parse_math=False)
+    for name, (divergence, agreement) in zip(names, figure.subplots(len(names), 2, squeeze=False), strict=True):
+        for axes, figure_name in ((divergence, "kl"), (agreement, "top1_agreement")):
+            for codec, rows in results["curves"].items():
+                kilobytes, values = zip(
+                    *((row["bytes"] / 1e3, row["answers"][name][figure_name]) for row in rows), strict=True
+                )
+                axes.plot(kilobytes, values, ".-", label=LABELS[codec])
+            axes.set_title(name, parse_math=False)
+            axes.set_xlabel("kB an image")
+            axes.grid(alpha=0.3)
+        divergence.set(ylabel="KL divergence from the answers on the originals", yscale="log")
+        agreement.set_ylabel("same top class (%)")
+        divergence.legend()
+    with atomic_output(path) as temporary:
+        figure.savefig(temporary, format="png", dpi=110)
 
 
 def plot(results: dict[str, Any], title: str, path: Path) -> None:
@@ -114,20 +157,32 @@ def plot(results: dict[str, Any], title: str, path: Path) -> None:
         figure.savefig(temporary, format="png", dpi=110)
 
 
-def evaluate(codec: Codec, folder: Path, output: Path, peers: Sequence[str]) -> None:
+def evaluate(
+    codec: Codec, folder: Path, output: Path, peers: Sequence[str], classifiers: Sequence[str] = (), **options: Any
+) -> None:
+    """Chart PSNR against size, or with `classifiers` their answers. `options` go to the encoder."""
     stem = output.with_suffix("") if output.suffix in (".png", ".json") else output
     table, chart = (stem.with_name(stem.name + suffix) for suffix in (".json", ".png"))
     if not stem.parent.is_dir():
         raise InputError(f"{stem.parent} is not a folder. Create it, or name another output.")
     if chart.exists() and chart.resolve().is_relative_to(folder.resolve()):
         raise InputError(f"{chart} is one of the inputs. Name an output outside {folder}.")
-    results = measure(codec, folder, peers)
+    if classifiers:
+        from unspool_export.answers import report
+
+        results, draw, describe = measure_answers(codec, folder, classifiers, **options), plot_answers, report
+    else:
+        results, draw, describe = measure(codec, folder, peers, **options), plot, _report
     with atomic_output(table) as temporary:
         temporary.write_text(json.dumps(results) + "\n")
-    plot(results, folder.resolve().name, chart)
-    for quality, (rate, psnr) in zip(QUALITIES, results["curves"]["unspool"], strict=True):
-        print(f"quality {quality:3}: {rate:6.3f} bits per pixel, {psnr:5.2f} dB")
+    draw(results, folder.resolve().name, chart)
+    print(describe(results), f"Wrote {table} and {chart}", sep="\n")
+
+
+def _report(results: Mapping[str, Any]) -> str:
+    curve = zip(QUALITIES, results["curves"]["unspool"], strict=True)
+    lines = [f"quality {quality:3}: {rate:6.3f} bits per pixel, {psnr:5.2f} dB" for quality, (rate, psnr) in curve]
     for name, savings in results["bd_rate_against_jpeg"].items():
         figures = (f"{span}: " + ("not covered" if part is None else f"{part:+.1f}%") for span, part in savings.items())
-        print(f"{LABELS[name]} BD-rate against JPEG, {', '.join(figures)}")
-    print(f"Wrote {table} and {chart}")
+        lines.append(f"{LABELS[name]} BD-rate against JPEG, {', '.join(figures)}")
+    return "\n".join(lines)
