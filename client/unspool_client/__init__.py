@@ -3,5 +3,6 @@
 from unspool_client.aio import AsyncClient
 from unspool_client.client import Client, FileInfo, Reconstruction, Status
 from unspool_client.errors import InputError, ServerError
+from unspool_client.forks import ForkError
 
-__all__ = ["AsyncClient", "Client", "FileInfo", "InputError", "Reconstruction", "ServerError", "Status"]
+__all__ = ["AsyncClient", "Client", "FileInfo", "ForkError", "InputError", "Reconstruction", "ServerError", "Status"]

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from unspool_client.client import Client
+from unspool_client.forks import PerProcess
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -17,7 +18,7 @@ def awaitable(
 ) -> Callable[Concatenate["AsyncClient", Arguments], Coroutine[Any, Any, Result]]:
     async def call(self: "AsyncClient", /, *arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
         work = functools.partial(method, self._client, *arguments, **options)
-        return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+        return await asyncio.get_running_loop().run_in_executor(self._threads.get(), work)
 
     functools.update_wrapper(call, method)
     return call
@@ -32,7 +33,7 @@ class AsyncClient:
 
     def __init__(self, url: str = "localhost:8001", *, concurrency: int = 16, **options: Any) -> None:
         self._client = Client(url, **options)
-        self._threads = ThreadPoolExecutor(concurrency, "unspool-client")
+        self._threads = PerProcess(lambda: ThreadPoolExecutor(concurrency, "unspool-client"))
 
     async def __aenter__(self) -> Self:
         return self
@@ -42,7 +43,7 @@ class AsyncClient:
 
     async def close(self) -> None:
         """Wait for the calls in flight, then let go of the connection and its shared memory."""
-        await asyncio.to_thread(self._threads.shutdown, cancel_futures=True)
+        await asyncio.to_thread(self._threads.get().shutdown, cancel_futures=True)
         await asyncio.to_thread(self._client.close)
 
     status = awaitable(Client.status)

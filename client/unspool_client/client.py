@@ -1,19 +1,22 @@
 """The blocking client."""
 
+import functools
 import os
 import time
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 
 from unspool_client import connection
 from unspool_client.arguments import given, padded, repeated, row
+from unspool_client.copying import copies, copy
 from unspool_client.errors import InputError, TooLargeError
-from unspool_client.files import File, Source, copy, groups, open_file, open_files
+from unspool_client.files import File, Source, groups, open_file, open_files
+from unspool_client.forks import PerProcess
 from unspool_client.transport import Arrays, connect
 
 MODELS = ("reconstruct", "compress", "decompress", "tiff_to_tensor", "video_frames", "inspect")
@@ -39,7 +42,9 @@ class Status:
 
 
 class Client:
-    """A connection to `unspool serve`. Threads may share it. A source is a path or a bytes-like object.
+    """A connection to `unspool serve`. A source is a path or a bytes-like object.
+
+    Threads may share a client. In a forked or spawned process it opens a connection of its own.
 
     Args:
         url: "host:8001" for gRPC, or "http://host:8000" for HTTP.
@@ -70,11 +75,22 @@ class Client:
         secret = (secret or os.environ.get("UNSPOOL_SECRET", "")).strip()
         if not (secret.isascii() and secret.isprintable()):
             raise InputError("The secret must be one word of printable ASCII.")
-        transport = connect(url, tls, None if ca_file is None else Path(ca_file), secret)
+        ca_path = None if ca_file is None else Path(ca_file)
+        self._options = {"url": url, "timeout": timeout, "retries": retries, "shared_memory": shared_memory}
+        self._options |= {"secret": secret, "tls": tls, "ca_file": ca_path}
         self._timeout = timeout
-        self._connection = connection.Connection(url, transport, retries, shared_memory)
-        # Also at exit, because the server keeps a region until it is told to let go.
-        self._close = weakref.finalize(self, self._connection.close)
+        self._connections = PerProcess(
+            lambda: connection.Connection(url, connect(url, tls, ca_path, secret), retries, shared_memory)
+        )
+        self._connections.get()  # A wrong address shows now.
+        self._close = weakref.finalize(self, close_own, self._connections)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial(type(self), **self._options), ()
+
+    @property
+    def _connection(self) -> connection.Connection:
+        return self._connections.get()
 
     def __enter__(self) -> Self:
         return self
@@ -86,14 +102,15 @@ class Client:
         self._close()
 
     def status(self) -> Status:
-        transport = self._connection.transport
+        deadline, transport = self._deadline(), self._connection.transport
 
         def ask(seconds: float) -> Status:
             version = transport.version(seconds)
             models = tuple(model for model in MODELS if transport.is_ready(model, seconds))
             return Status(transport.is_ready(None, seconds), version, models)
 
-        return self._connection.retrying(ask, self._deadline())
+        with self._connection.in_use():
+            return self._connection.retrying(ask, deadline)
 
     def inspect(self, sources: Iterable[Source], *, page: int | None = None) -> list[FileInfo]:
         """The shape and sample type of images, .nic files and clips, from their headers."""
@@ -266,6 +283,11 @@ class Client:
         return [frames[file.position] for file in files]
 
 
+def close_own(connections: PerProcess[connection.Connection]) -> None:
+    if own := connections.peek():
+        own.close()
+
+
 def in_parts(
     files: list[File], fetch: Callable[[list[File]], None], divide: Callable[[File, TooLargeError], None]
 ) -> None:
@@ -295,5 +317,4 @@ def row_runs(options: Arrays, info: FileInfo, error: TooLargeError) -> list[Arra
 
 
 def unpadded(batch: np.ndarray, shapes: np.ndarray) -> list[np.ndarray]:
-    views = [item[tuple(map(slice, shape))] for item, shape in zip(batch, shapes, strict=True)]
-    return [copy(np.empty(view.shape, view.dtype), view) for view in views]
+    return copies([item[tuple(map(slice, shape))] for item, shape in zip(batch, shapes, strict=True)])

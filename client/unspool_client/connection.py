@@ -1,20 +1,23 @@
 """One request at a time to one server: its deadline, its retries, and whether it travels through shared memory."""
 
 import contextlib
+import functools
 import itertools
 import math
 import random
 import re
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeAlias, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
 from unspool_client.errors import BusyError, InputError, LostRegionError, ServerError, TooLargeError
-from unspool_client.files import File, fill_rows, rows_shape
-from unspool_client.regions import FOLDER, Region
-from unspool_client.transport import Arrays, Call, GrpcTransport, HttpTransport
+from unspool_client.files import File, as_rows, rows_shape
+from unspool_client.regions import Region
+from unspool_client.transport import Arrays, Call, Transport
+from unspool_client.workspaces import Workspace, Workspaces
 
 # gRPC and Triton's HTTP both stop at 2 GiB. The margin is for the rest of the message.
 MAX_MESSAGE_BYTES = 2**31 - 2**24
@@ -24,20 +27,43 @@ SMALL_BYTES = 2**20
 RETRIES, FIRST_RETRIES = 30, 4
 
 Result = TypeVar("Result")
-Workspace: TypeAlias = dict[str, Region]  # the "input" and "output" regions of one request in flight
 
 
 class Connection:
-    def __init__(
-        self, url: str, transport: GrpcTransport | HttpTransport, retries: int | None, shared_memory: bool
-    ) -> None:
+    def __init__(self, url: str, transport: Transport, retries: int | None, shared_memory: bool) -> None:
         self.url = url
         self.transport = transport
         self.retries = retries
         self.reached = False
-        self.shared_memory = shared_memory and FOLDER.is_dir()
-        self.idle: list[Workspace] = []
-        self.retired: list[str] = []  # regions that the server may still have mapped
+        self.workspaces = Workspaces(transport, shared_memory)
+        self.lock = threading.Lock()
+        self.calls, self.closed = 0, False
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """If another thread closes the connection meanwhile, it stays open until the block ends."""
+        with self.lock:
+            if self.closed:
+                raise ValueError("This client is closed. Make a new one.")
+            self.calls += 1
+        try:
+            yield
+        finally:
+            with self.lock:
+                self.calls -= 1
+                is_last = self.closed and not self.calls
+            if is_last:
+                self.disconnect()
+
+    def close(self) -> None:
+        with self.lock:
+            is_idle, self.closed = not (self.closed or self.calls), True
+        if is_idle:
+            self.disconnect()
+
+    def disconnect(self) -> None:
+        self.workspaces.close()
+        self.transport.close()
 
     def retrying(self, attempt: Callable[[float], Result], deadline: float) -> Result:
         """Call `attempt` with the seconds left. Every model is a pure function, so a repeat is always safe."""
@@ -68,10 +94,6 @@ class Connection:
     ) -> Iterator[Arrays]:
         """Yield the outputs, which are valid only inside the block. `large` says that the first may be huge."""
         inputs = inputs | {"length": np.array([[file.data.size] for file in files], np.int64)}
-        try:
-            workspace = self.idle.pop()
-        except IndexError:
-            workspace = {}
 
         def attempt(_: float) -> Arrays:
             try:
@@ -80,13 +102,12 @@ class Connection:
                 raise
             except BaseException as error:
                 # The server may yet read or write the regions of a request that got no answer, so none is reused.
-                self.retired += [region.name for region in workspace.values()]
-                workspace.clear()
+                self.workspaces.retire(workspace)
                 if isinstance(error, LostRegionError):
                     return self.send(model, files, inputs, outputs, deadline, large, workspace)
                 raise
 
-        try:
+        with self.in_use(), self.workspaces.borrow() as workspace:
             try:
                 result = self.retrying(attempt, deadline)
             except InputError as error:
@@ -95,8 +116,6 @@ class Connection:
                 error.args = (re.sub(r"\binput \d+\b", lambda row: names.get(row[0], row[0]), str(error)),)
                 raise
             yield result
-        finally:
-            self.idle.append(workspace)
 
     def send(
         self,
@@ -109,13 +128,14 @@ class Connection:
         workspace: Workspace,
     ) -> Arrays:
         shape, regions = rows_shape(files), {}
-        if math.prod(shape) > SMALL_BYTES and self.reserve(workspace, "input", math.prod(shape), deadline):
+        reserve = functools.partial(self.workspaces.reserve, workspace, seconds=lambda: remaining(deadline))
+        if math.prod(shape) > SMALL_BYTES and reserve("input", math.prod(shape)):
             regions["encoded"] = workspace["input"]
-            rows = fill_rows(regions["encoded"].view(shape, np.uint8), files)
+            rows = as_rows(files, regions["encoded"].view(shape, np.uint8))
         elif math.prod(shape) > MAX_MESSAGE_BYTES:
             raise InputError("input 0 is over 2 GiB, more than a message holds. Read it in process with `unspool`.")
         else:
-            rows = files[0].data[None] if len(files) == 1 else fill_rows(np.empty(shape, np.uint8), files)
+            rows = as_rows(files)
 
         def call(room: int, region: Region | None) -> Arrays:
             shared = regions | ({outputs[0]: region} if region else {})
@@ -123,7 +143,7 @@ class Connection:
             request = Call(model, inputs | {"encoded": rows}, outputs, shared, parameters)
             return self.transport.infer(request, remaining(deadline))
 
-        if not (large and self.shared_memory):
+        if not (large and self.workspaces.enabled):
             return call(MAX_MESSAGE_BYTES, None)
         # The server checks the room we offer against the files' headers, and says how much it needs. So a warm client
         # sends its files once, and a cold one pays no more than asking `inspect` first would cost.
@@ -141,55 +161,8 @@ class Connection:
                     MAX_MESSAGE_BYTES,
                 ) from None
             needed = error.needed
-        region = self.reserve(workspace, "output", needed, deadline)
+        region = reserve("output", needed)
         return call(region.size if region else MAX_MESSAGE_BYTES, region)
-
-    def reserve(self, workspace: Workspace, role: str, size: int, deadline: float) -> Region | None:
-        """The workspace's region for this role, with room for `size` bytes, or None if there can be no such region."""
-        if not self.shared_memory:
-            return None
-        if role in workspace:
-            if workspace[role].size >= size:
-                return workspace[role]
-            old = workspace.pop(role)
-            self.retired.append(old.name)
-            size = max(size, min(old.size * 3 // 2, MAX_MESSAGE_BYTES))  # Slowly growing sizes must not each cost one.
-        self.release_retired()
-        try:
-            region = Region(size)
-        except OSError:
-            return None
-        try:
-            self.transport.register(region, remaining(deadline))
-        except (InputError, ServerError, PermissionError):
-            # The server is on another machine, runs as another user, or has shared memory switched off.
-            self.shared_memory = False
-            return None
-        except BaseException:
-            self.retired.append(region.name)
-            raise
-        finally:
-            region.unlink()
-        workspace[role] = region
-        return region
-
-    def release_retired(self) -> None:
-        names, self.retired = self.retired, []
-        for position, name in enumerate(names):
-            try:
-                self.transport.unregister(name, 2)
-            except (InputError, ServerError):
-                self.retired.append(name)  # A request still uses it.
-            except OSError:
-                self.retired += names[position:]
-                return
-
-    def close(self) -> None:
-        while self.idle:
-            self.retired += [region.name for region in self.idle.pop().values()]
-        self.release_retired()
-        self.retired = []
-        self.transport.close()
 
 
 def remaining(deadline: float) -> float:

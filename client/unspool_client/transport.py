@@ -16,6 +16,7 @@ import urllib3
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype, triton_to_np_dtype
 
 from unspool_client.errors import BusyError, InputError, LostRegionError, ServerError, TooLargeError
+from unspool_client.forks import leave_open_in_children, using_grpc
 from unspool_client.regions import Region
 
 SECRET_HEADER = "unspool-secret"
@@ -98,13 +99,16 @@ def translate(status: str, message: str) -> Exception:
 class GrpcTransport:
     def __init__(self, address: str, tls: bool, ca_file: Path | None, secret: str | None) -> None:
         self.headers = {f"triton-grpc-protocol-{SECRET_HEADER}": secret} if secret else None
-        self.client = tritonclient.grpc.InferenceServerClient(
-            address, ssl=tls, root_certificates=ca_file, channel_args=GRPC_OPTIONS
-        )
+        with using_grpc():
+            self.client = tritonclient.grpc.InferenceServerClient(
+                address, ssl=tls, root_certificates=ca_file, channel_args=GRPC_OPTIONS
+            )
+        leave_open_in_children(self)
 
     def send(self, method: Callable[..., Any], timeout: float, *arguments: Any, **options: Any) -> Any:
         try:
-            return method(*arguments, headers=self.headers, client_timeout=timeout, **options)
+            with using_grpc():
+                return method(*arguments, headers=self.headers, client_timeout=timeout, **options)
         except InferenceServerException as error:
             raise translate(str(error.status()).removeprefix("StatusCode."), error.message()) from None
 
@@ -127,7 +131,8 @@ class GrpcTransport:
         self.send(self.client.unregister_system_shared_memory, timeout, name)
 
     def close(self) -> None:
-        self.client.close()
+        with using_grpc():
+            self.client.close()
 
 
 class HttpTransport:
@@ -137,6 +142,7 @@ class HttpTransport:
         self.url = url.rstrip("/")
         self.headers = {SECRET_HEADER: secret} if secret else {}
         self.pool = urllib3.PoolManager(maxsize=64, retries=False, ca_certs=ca_file and str(ca_file))
+        leave_open_in_children(self)
 
     def request(self, path: str, timeout: float, body: bytes | None = None, **headers: str) -> Any:
         method, url = "GET" if body is None else "POST", f"{self.url}/v2{path}"
@@ -184,7 +190,10 @@ class HttpTransport:
         self.pool.clear()
 
 
-def connect(url: str, tls: bool, ca_file: Path | None, secret: str | None) -> GrpcTransport | HttpTransport:
+Transport: TypeAlias = GrpcTransport | HttpTransport
+
+
+def connect(url: str, tls: bool, ca_file: Path | None, secret: str | None) -> Transport:
     scheme, _, address = url.strip().rpartition("://")
     scheme, tls = scheme.lower(), tls or ca_file is not None
     if scheme not in ("", "grpc", "http", "https") or not re.fullmatch(r"[^\s/]+(/\S*)?", address):

@@ -12,7 +12,8 @@ import pytest
 import yaml
 
 from unspool.cli.serving import add_commands
-from unspool.serving.backlog import PENDING, local_get
+from unspool.serving.backlog import PENDING
+from unspool.serving.local_http import ask_server
 
 ROOT = Path(__file__).parents[2]
 DOCKERFILE = (ROOT / "docker" / "Dockerfile").read_text().replace("\\\n", "")
@@ -93,6 +94,6 @@ def test_the_manifests_agree_with_the_server():
 
 def test_the_probes_and_the_metrics_answer(server):
     for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
-        assert local_get(f"127.0.0.1:{server.ports[1]}", CONTAINER[probe]["httpGet"]["path"]) is not None
-    metrics = local_get(f"127.0.0.1:{server.ports[2]}", POD["metadata"]["annotations"]["prometheus.io/path"])
+        assert ask_server(f"127.0.0.1:{server.ports[1]}", CONTAINER[probe]["httpGet"]["path"]) is not None
+    metrics = ask_server(f"127.0.0.1:{server.ports[2]}", POD["metadata"]["annotations"]["prometheus.io/path"])
     assert "decompress" in dict(PENDING.findall(metrics))

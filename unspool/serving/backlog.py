@@ -4,28 +4,17 @@ Triton's own `max_queue_size` is not used. With it, nothing wakes the batcher wh
 wait are started only every half second. Instead each public model reads the length of its queue from Triton's metrics.
 """
 
-import contextlib
-import http.client
 import math
 import os
 import re
 import time
 from collections.abc import Sequence
 
+from unspool.serving.local_http import ask_server
+
 METRICS_VARIABLE = "UNSPOOL_METRICS_ADDRESS"  # `unspool serve` sets it for the models
 PENDING = re.compile(r'^nv_inference_pending_request_count\{model="([^"]+)".*\} (\d+)$', re.MULTILINE)
 FRESH_SECONDS = 0.05
-
-
-def local_get(address: str, path: str) -> str | None:
-    """The server's answer, or None unless it succeeded."""
-    with contextlib.closing(http.client.HTTPConnection(address, timeout=2)) as connection:
-        try:
-            connection.request("GET", path)
-            response = connection.getresponse()
-            return response.read().decode(errors="replace") if response.status == 200 else None
-        except (OSError, http.client.HTTPException):
-            return None
 
 
 class Backlog:
@@ -40,7 +29,7 @@ class Backlog:
         """How many to refuse of the requests that have just left the queue."""
         self.own = max(0, self.own - arrived)
         if time.monotonic() - self.read_at > FRESH_SECONDS and (address := os.environ.get(METRICS_VARIABLE)):
-            pending = dict(PENDING.findall(local_get(address, "/metrics") or ""))
+            pending = dict(PENDING.findall(ask_server(address, "/metrics") or ""))
             self.own = int(pending.get(self.model, 0))
             self.later = sum(int(pending.get(step, 0)) for step in self.later_steps)
             self.read_at = time.monotonic()

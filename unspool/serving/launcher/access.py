@@ -9,12 +9,12 @@ import secrets
 import socket
 import ssl
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from unspool.common.errors import InputError, SetupError
 
-SECRET_HEADER = "unspool-secret"
+SECRET_HEADER, CLOSED_HEADER = "unspool-secret", "unspool-closed"
 USER_APIS = ["inference", "metadata", "model-config", "statistics"]
 # These load models, or make the server write to a path of the caller's choice.
 CLOSED_APIS = ["model-repository", "trace", "logging"]
@@ -27,6 +27,12 @@ class Access:
     shared_memory: bool
     secret: str | None
     tls: tuple[Path, Path] | None  # certificate and key
+    # Triton cannot switch an API off, but it can demand a secret that only the launcher knows.
+    own_secret: str = field(default_factory=lambda: secrets.token_hex(16))
+
+    @property
+    def own_headers(self) -> dict[str, str]:
+        return {CLOSED_HEADER: self.own_secret} | ({SECRET_HEADER: self.secret} if self.secret else {})
 
     def address(self, protocol: str) -> str:
         """Where this machine reaches the server."""
@@ -70,8 +76,7 @@ class Access:
         return [*flags, "--grpc-use-ssl=true", f"--grpc-server-cert={self.tls[0]}", f"--grpc-server-key={self.tls[1]}"]
 
     def restrict(self, flag: str, offered: list[str], closed: list[str]) -> list[str]:
-        # Triton cannot switch an API off, but it can demand a secret that nobody is told.
-        flags = [f"{flag}={','.join(closed)}:unspool-closed={secrets.token_hex(16)}"]
+        flags = [f"{flag}={','.join(closed)}:{CLOSED_HEADER}={self.own_secret}"]
         if self.secret and offered:
             flags.append(f"{flag}={','.join(offered)}:{SECRET_HEADER}={self.secret}")
         return flags

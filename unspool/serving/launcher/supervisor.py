@@ -14,10 +14,12 @@ from pathlib import Path
 from unspool.common.devices import Device, free_gpu_bytes, gpu_count
 from unspool.common.errors import SetupError
 from unspool.common.heap import heap_environment
-from unspool.serving.backlog import METRICS_VARIABLE, local_get
+from unspool.serving.backlog import METRICS_VARIABLE
 from unspool.serving.launcher import wheel
 from unspool.serving.launcher.access import Access
+from unspool.serving.launcher.leases import reclaim_regions
 from unspool.serving.launcher.processes import child, is_alive, living_children
+from unspool.serving.local_http import ask_server
 
 READY_MESSAGE = "Unspool is ready"
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -93,7 +95,7 @@ def run_triton(options: ServeOptions, command: list[str], environment: dict[str,
     command = [*command, f"--backend-config=python,shm-region-prefix-name={segment_prefix}"]
     access = options.access
     with child(command, environment, patience=options.drain_seconds + 1, segments=segment_prefix) as triton:
-        while triton.poll() is None and local_get(access.address("http"), "/v2/health/ready") is None:
+        while triton.poll() is None and ask_server(access.address("http"), "/v2/health/ready") is None:
             time.sleep(0.1)
         if triton.poll() is not None:
             raise SetupError("Triton could not start, for the reason above. --verbose shows its whole log.")
@@ -101,7 +103,9 @@ def run_triton(options: ServeOptions, command: list[str], environment: dict[str,
         ports = ", ".join(f"{protocol} {port}" for protocol, port in access.ports.items())
         print(f"{READY_MESSAGE} on the {options.device.upper()}, at {access.host}: {ports}", flush=True)
         while triton.poll() is None and all(map(is_alive, models)):
-            time.sleep(0.2)
+            if access.shared_memory:
+                reclaim_regions(access)
+            time.sleep(0.25)
         with contextlib.suppress(subprocess.TimeoutExpired):  # Time for Triton to tell that model's callers.
             if status := triton.wait(2):
                 raise SetupError(f"Triton stopped with status {status}. See its log; -9 often means no memory.")
