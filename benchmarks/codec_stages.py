@@ -9,7 +9,7 @@ import onnx
 
 from benchmarks.measure import seconds
 from unspool import Codec
-from unspool.codec.batches import plan_batch
+from unspool.codec.batches import plan_together
 
 
 def _milliseconds(work: Callable[[], object]) -> float:
@@ -43,8 +43,8 @@ def _synthesis_multiply_adds(codec: Codec) -> int:
 def stage_times(codec: Codec, files: Sequence[bytes]) -> dict[str, Any]:
     backend: Any = codec._backend
     bandwidth, arithmetic = _peak_rates()
-    host = _milliseconds(lambda: [backend.pages(plan) for plan in plan_batch(codec.checkpoint, files)])
-    [plan] = plan_batch(codec.checkpoint, files)
+    host = _milliseconds(lambda: backend.pages(plan_together(codec.checkpoint, files)))
+    plan = plan_together(codec.checkpoint, files)
     pages = backend.pages(plan)
 
     entropy, latents = codec.checkpoint.entropy, plan.tiles.latents

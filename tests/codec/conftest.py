@@ -3,12 +3,12 @@ import pytest
 from PIL import Image
 
 from tests.pictures import photograph
-from unspool import Codec
+from unspool.codec.staged import StagedCodec
 
 
 @pytest.fixture(scope="session")
 def codec(device):
-    return Codec(device=device)
+    return StagedCodec(device=device)
 
 
 @pytest.fixture(scope="session")

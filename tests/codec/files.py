@@ -1,25 +1,44 @@
 """Taking .nic files apart, and putting them together wrongly with valid checksums."""
 
+import contextlib
 import struct
 import zlib
 
 import numpy as np
 
-from unspool.codec.batches import plan_batch
+from unspool.codec.batches import plan_together
 from unspool.codec.format import bitstream
+from unspool.codec.format.fields import Fields
 from unspool.common.devices import to_host
 
 
 def rewritten(data, tiles=None, chunks=(), **header_fields):
     stream = bitstream.parse(data, "original")
     coded = [bytes(stream.tile(number)) for number in range(len(stream.checksums))]
-    return bitstream.write(stream.header._replace(**header_fields), tiles(coded) if tiles else coded, chunks)
+    header = stream.header._replace(**header_fields)
+    write = bitstream.write if header.version == 2 else write_version_1
+    return write(header, tiles(coded) if tiles else coded, [*chunks, *stream.chunks.items()])
+
+
+def write_version_1(header, tiles, chunks):
+    index = [number for tile in tiles for number in (len(tile), zlib.crc32(tile))]
+    rest = header.groups + struct.pack(f"<{len(header.ranges)}H{len(index)}I", *header.ranges, *index)
+    rest += b"".join(struct.pack("<4sI", tag, len(contents)) + contents for tag, contents in chunks)
+    head = struct.pack(
+        "<4sBBBB8sIIQIHHhHH", b"\x89NIC", 1, 8 * header.dtype.itemsize, len(header.shape), header.lanes,
+        bytes.fromhex(header.identity), header.height, header.width, 50 + len(rest) + sum(map(len, tiles)),
+        50 + len(rest), header.bands, len(header.groups), header.step, round(1000 * header.quality), header.tile,
+    )  # fmt: skip
+    return b"".join([head, rest, struct.pack("<I", zlib.crc32(head + rest)), *tiles])
 
 
 def resealed(data):
     """Correct the header's checksum, wherever the header now says that it is."""
-    data = bytearray(data)
-    end = int.from_bytes(data[32:36], "little") - 4
+    data, end = bytearray(data), int.from_bytes(data[32:36], "little") - 4
+    if data[4:5] == b"\2":
+        with contextlib.suppress(ValueError):
+            fields = Fields(bytes(data), 5)
+            end = fields.varint() + fields.position - 4
     if 0 <= end <= len(data) - 4:
         struct.pack_into("<I", data, end, zlib.crc32(data[:end]))
     return bytes(data)
@@ -37,7 +56,7 @@ def hostile(data, seed):
 
 
 def symbols(codec, data):
-    [plan] = plan_batch(codec.checkpoint, [data])
+    plan = plan_together(codec.checkpoint, [data])
     with codec._backend.active():
         decoded = codec._backend.decode_tiles(plan)
     assert not decoded.faults.any()

@@ -1,6 +1,5 @@
 import json
 import shutil
-import struct
 
 import numpy as np
 import pytest
@@ -9,18 +8,22 @@ from tests.codec.files import hostile, resealed, rewritten
 from tests.pictures import largest_difference, photograph
 from unspool import Codec, InputError, SetupError
 from unspool.codec import load_checkpoint
-from unspool.codec.batches import plan_batch
+from unspool.codec.batches import plan_together
 from unspool.codec.learned.checkpoint import FILES, SHIPPED
 from unspool.common.devices import gpu_count
 
 
-def test_every_truncation_is_named(codec, data):
+@pytest.mark.parametrize("version", [1, 2])
+def test_every_truncation_is_named(codec, data, version):
+    data = rewritten(data, version=version)
     for length in [*range(1, 100), len(data) // 2, len(data) - 1]:
         with pytest.raises(InputError, match="truncated"):
             codec.decode(data[:length])
 
 
-def test_every_altered_byte_is_caught(codec, data):
+@pytest.mark.parametrize("version", [1, 2])
+def test_every_altered_byte_is_caught(codec, data, version):
+    data = rewritten(data, version=version)
     for place in [*range(100), *range(100, len(data), 97)]:
         with pytest.raises(InputError, match=r"damaged|not a \.nic|truncated"):
             codec.decode(data[:place] + bytes([data[place] ^ 0x10]) + data[place + 1 :])
@@ -32,7 +35,7 @@ def test_every_altered_byte_is_caught(codec, data):
         (lambda data: b"", "is empty"),
         (lambda data: b"\x89PNG\r\n" + data, r"not a \.nic file"),
         (lambda data: data + b"\0", "trailing bytes"),
-        (lambda data: data[:4] + b"\2" + data[5:], "version 2"),
+        (lambda data: data[:4] + b"\3" + data[5:], "version 3"),
         (lambda data: rewritten(data, identity="ab" * 8), "other weights: abababababababab"),
         (lambda data: rewritten(data, lanes=3), "3 lanes"),
         (lambda data: rewritten(data, tile=100), "tile size 100"),
@@ -42,7 +45,8 @@ def test_every_altered_byte_is_caught(codec, data):
         (lambda data: rewritten(data, lambda tiles: [b"", tiles[1]]), "too short for its lanes"),
         (lambda data: rewritten(data, lambda tiles: [tiles[0][:-1], tiles[1]]), "valid stream"),
         (lambda data: rewritten(data, lambda tiles: tiles[::-1]), "valid stream"),
-        (lambda data: resealed(data[:5] + b"\x20" + data[6:]), "32-bit"),
+        (lambda data: resealed(data[:11] + b"\x20" + data[12:]), "sample type 32.*newer Unspool"),
+        (lambda data: resealed(rewritten(data, version=1).replace(b"NIC\1\x08", b"NIC\1\x20")), "32-bit"),
         (lambda data: 7, "is a int"),
     ],
 )
@@ -60,7 +64,7 @@ def test_hostile_tiles_with_valid_checksums(codec, data, seed):
 
 
 def test_an_extreme_file_does_not_touch_its_neighbours(codec, data):
-    [plan] = plan_batch(codec.checkpoint, [data])
+    plan = plan_together(codec.checkpoint, [data])
     backend, entropy = codec._backend, codec.checkpoint.entropy
     with backend.active():
         hyper = backend.xp.zeros((plan.tiles.cells, entropy.hyper_channels), np.int8)
@@ -70,10 +74,11 @@ def test_an_extreme_file_does_not_touch_its_neighbours(codec, data):
     assert largest_difference(codec.decode_batch([extreme, data, extreme])[1], codec.decode(data)) <= 1
 
 
-def test_unknown_chunks_are_skipped(codec, data):
-    extended = rewritten(data, chunks=[(b"exif", b"later"), (b"note", b"")])
+@pytest.mark.parametrize("version", [1, 2])
+def test_unknown_chunks_are_skipped(codec, data, version):
+    extended = rewritten(data, chunks=[(b"exif", b"later"), (b"note", b"")], version=version)
     assert largest_difference(codec.decode(extended), codec.decode(data)) == 0
-    overrun = resealed(extended.replace(b"exif" + struct.pack("<I", 5), b"exif" + struct.pack("<I", 500)))
+    overrun = resealed(extended.replace(b"exif\x05", b"exif\x7f"))
     with pytest.raises(InputError, match="chunk"):
         codec.decode(overrun)
 

@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw
 from tests.codec.files import symbols
 from tests.pictures import largest_difference, photograph, psnr
 from unspool.codec import read_header
-from unspool.codec.batches import plan_batch
+from unspool.codec.batches import plan_batch, plan_together
 from unspool.codec.format import bitstream
 from unspool.codec.learned.planning.plan import Tile
 from unspool.common.devices import array_module, to_host
@@ -167,7 +167,7 @@ def test_any_array_comes_back_within_its_range(codec, height, width, bands, qual
 
 @pytest.mark.parametrize("lanes", [1, 4, 32])
 def test_the_entropy_coder_is_lossless_for_outliers(codec, data, lanes):
-    [plan] = plan_batch(codec.checkpoint, [data])
+    plan = plan_together(codec.checkpoint, [data])
     plan.tiles.table[:, Tile._fields.index("lanes")] = lanes
     random, backend, entropy = np.random.default_rng(lanes), codec._backend, codec.checkpoint.entropy
     hyper = random.integers(-127, 128, (plan.tiles.cells, entropy.hyper_channels), np.int8)

@@ -44,14 +44,14 @@ def _decode(args: argparse.Namespace) -> None:
 
 
 def _info(args: argparse.Namespace) -> None:
-    from unspool.codec.format.bitstream import VERSION, parse
+    from unspool.codec.format.bitstream import parse
 
     for path in args.inputs:
         stream = parse(path, str(path))
         stream.check_tiles()
         header, size = stream.header, len(stream.data)
         facts = {
-            "format": f".nic version {VERSION}, checksums correct",
+            "format": f".nic version {header.version}, checksums correct",
             "height": header.height,
             "width": header.width,
             "bands": header.bands,

@@ -1,30 +1,36 @@
 """The public face of the codec."""
 
+import itertools
 import os
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
-from unspool.codec.batches import Regions, check_batch, plan_batch
-from unspool.codec.format.bitstream import LATENT_PIXELS, Header
+from unspool.codec.backends import Backends
+from unspool.codec.batches import EXACT, Pages, Regions, Routed, check_batch, plan_batch, verify_file
+from unspool.codec.exact.encoder import encode_exactly
+from unspool.codec.format.bitstream import Header, write
+from unspool.codec.format.metadata import TAGS_CHUNK, pack_tags
 from unspool.codec.learned.backend import Backend, Synthesize, check_streams
 from unspool.codec.learned.checkpoint import load_checkpoint
-from unspool.codec.learned.encoder import Encoder, check_image
-from unspool.codec.learned.planning.canvas import Page
-from unspool.codec.learned.planning.plan import CANVAS_COLUMNS, Plan
+from unspool.codec.nodata import MASK_CHUNK, hide_nodata
+from unspool.codec.options import EncodeOptions, is_whole
+from unspool.common.band_meaning import BandMeaning, Tags
 from unspool.common.devices import Array, resolve_device, to_host
 from unspool.common.errors import InputError
 from unspool.common.sources import Source, source_name
 
 
 class Codec:
-    """The learned, lossy image codec. One instance may be shared by threads.
+    """Encodes and decodes `.nic` files. Threads may share an instance, and on the CPU so may forked processes.
 
     Args:
-        checkpoint: A folder made by `unspool-export`, or None for the shipped weights.
+        checkpoint: A folder made by `unspool-export`, or None for the shipped weights. It encodes. Files of any
+            shipped weights, and files with an error bound, decode whichever it is.
         device: "auto", "cpu" or "gpu". Images come back as NumPy arrays on the CPU, and as CuPy arrays on the GPU
             that is current now. Files are the same format on both.
-        synthesize: Runs the synthesis graph somewhere else, such as in a Triton model.
+        synthesize: Runs this checkpoint's synthesis graph somewhere else, such as in a Triton model.
     """
 
     def __init__(
@@ -36,87 +42,167 @@ class Codec:
     ) -> None:
         self.device = resolve_device(device)
         self.checkpoint = load_checkpoint(checkpoint)
-        self._backend: Backend
-        if self.device == "gpu":
-            from unspool.codec.learned.gpu import GpuBackend
+        self._backends = Backends(self.checkpoint, self.device, synthesize)
 
-            self._backend = GpuBackend(self.checkpoint, synthesize)
-        else:
-            from unspool.codec.learned.cpu import CpuBackend
+    @property
+    def _backend(self) -> Backend:
+        return self._backends.learned(self.checkpoint.identity)
 
-            self._backend = CpuBackend(self.checkpoint, synthesize)
-        self._encoder = Encoder(self.checkpoint, self._backend)
+    def encode(
+        self,
+        image: Array,
+        quality: float = 3,
+        tune: str = "psnr",
+        effort: int = 1,
+        max_error: int | None = None,
+        *,
+        nodata: int | None = None,
+        meaning: BandMeaning | None = None,
+        tags: Tags | None = None,
+    ) -> bytes:
+        """Encode an image with the learned, lossy method, or with the exact method if `max_error` is given.
 
-    def encode(self, image: Array, quality: float = 3) -> bytes:
-        """Encode a uint8 or uint16 image, H,W or H,W,C, at a quality from 1.0 to 6.0."""
-        return self.encode_batch([image], quality, ["The image"])[0]
+        Args:
+            image: uint8 or uint16, H,W or H,W,C. The exact method also takes int16, and stacks of pages, P,H,W,C.
+            quality: From 1.0 to 6.0.
+            tune: "psnr" spends bytes on what people see, and "vision" on what models see.
+            effort: From 1 to 3. More takes longer to encode and gives smaller files, which decode as fast.
+            max_error: No sample comes back further off than this, so 0 is lossless. The three above then do not apply.
+            nodata: Samples of this value keep it, and no others get it.
+            meaning: What the bands mean, if their number and type would mislead.
+            tags: The source's metadata, which `read_tags` gives back.
+        """
+        return self.encode_batch(
+            [image], quality, ["The image"],
+            tune=tune, effort=effort, max_error=max_error, nodata=[nodata], meanings=[meaning], tags=[tags],
+        )[0]  # fmt: skip
 
     def encode_batch(
-        self, images: Sequence[Array], quality: float = 3, names: Sequence[str] | None = None
+        self,
+        images: Sequence[Array],
+        quality: float = 3,
+        names: Sequence[str] | None = None,
+        *,
+        tune: str = "psnr",
+        effort: int = 1,
+        max_error: int | None = None,
+        nodata: Sequence[int | None] | None = None,
+        meanings: Sequence[BandMeaning | None] | None = None,
+        tags: Sequence[Tags | None] | None = None,
     ) -> list[bytes]:
         """The files that `encode` gives, sooner on a GPU. `names` are for error messages."""
-        check_batch(len(images), names=names)
+        options, blanks = EncodeOptions(quality, tune, effort, max_error), [None] * len(images)
+        check_batch(len(images), names=names, nodata=nodata, meanings=meanings, tags=tags)
+        names = [f"Image {index}" for index in range(len(images))] if names is None else names
         arrays = [self._as_array(image) for image in images]
-        for index, array in enumerate(arrays):
-            check_image(array, f"Image {index}" if names is None else names[index])
+        fields = []
+        for array, name, value, meaning in zip(
+            arrays, names, blanks if nodata is None else nodata, meanings or blanks, strict=True
+        ):
+            options.check_image(array, name)
+            fields.append(
+                {"nodata": _checked_nodata(value, array, name), "meaning": _checked_meaning(meaning, array, name)}
+            )
+        chunks = [
+            [(TAGS_CHUNK, pack_tags(own, name))] if own else [] for own, name in zip(tags or blanks, names, strict=True)
+        ]
+        with self._backends.selected():
+            coded = self._encode(arrays, options, [own["nodata"] for own in fields], chunks)
+        return [
+            write(header._replace(**own), tiles, extra)
+            for (header, tiles), own, extra in zip(coded, fields, chunks, strict=True)
+        ]
+
+    def _encode(
+        self, arrays: list[Array], options: EncodeOptions, nodata: list[Any], chunks: list[list[tuple[bytes, bytes]]]
+    ) -> list[tuple[Header, list[bytes]]]:
+        """Each image's header and tiles. Adds to its `chunks`."""
+        if options.max_error is not None:
+            coder, bound = self._backends.exact(), int(options.max_error)
+            return [encode_exactly(coder, array, bound, value) for array, value in zip(arrays, nodata, strict=True)]
+        for index, value in enumerate(nodata):
+            if value is not None:
+                arrays[index], mask = hide_nodata(arrays[index], value)
+                chunks[index] += [(MASK_CHUNK, mask)] if mask else []
         with self._backend.active():
-            return self._encoder.encode(arrays, quality)
+            return self._backends.encoder().encode(arrays, options.quality, options.tune, int(options.effort))
 
     def _as_array(self, image: Array) -> Array:
         on_host, on_gpu = hasattr(image, "__array_interface__"), hasattr(image, "__cuda_array_interface__")
         return to_host(image) if on_host or (on_gpu and self.device == "cpu") else image
 
-    def decode(self, data: Source, region: Sequence[int] | None = None) -> Array:
-        """Decode a file, or only its (top, left, height, width), to the shape and type that went in."""
-        return self.decode_batch([data], [region], [source_name(data)])[0]
+    def decode(self, data: Source, region: Sequence[int] | None = None, *, page: int | None = None) -> Array:
+        """Decode a file to the shape and type that went in, or only a (top, left, height, width) or a stack's page."""
+        return self.decode_batch([data], [region], [source_name(data)], pages=[page])[0]
 
     def decode_batch(
-        self, sources: Sequence[Source], regions: Regions = None, names: Sequence[str] | None = None
+        self,
+        sources: Sequence[Source],
+        regions: Regions = None,
+        names: Sequence[str] | None = None,
+        *,
+        pages: Pages = None,
     ) -> list[Array]:
-        """Decode files of any sizes and qualities, each with an optional region and a name for error messages."""
-        return self.decode_planned(plan_batch(self.checkpoint, sources, regions, names, self.device))
+        """Decode files of any sizes and kinds, each with an optional region, page and name for error messages."""
+        return self._decode(plan_batch(self.checkpoint, sources, regions, names, self.device, pages=pages))
 
-    def decode_planned(self, plans: Iterable[Plan]) -> list[Array]:
-        """Decode what `plan_batch` made for this checkpoint and device."""
-        with self._backend.active():
-            decoded = self._backend.decode(plans)
+    def _decode(self, plans: Iterable[Routed]) -> list[Array]:
+        images: list[Array] = []
+        done: list[Routed] = []
+
+        def taken(routed: Routed) -> object:
+            done.append(routed)
+            return routed.plan
+
+        with self._backends.selected():
+            for route, group in itertools.groupby(plans, lambda routed: routed.route):
+                images += self._decode_route(route, map(taken, group))
+            if len({routed.route for routed in done}) > 1:
+                places = [place for routed in done for place in routed.places]
+                images = [images[index] for index in np.argsort(places)]
+            masks = [pair for routed in done for pair in routed.masks.items()]
+            for place, mask in masks:
+                mask.restore(images[place])
+            if masks:
+                self._backends.synchronize()
+        return images
+
+    def _decode_route(self, route: str, plans: Iterable[Any]) -> list[Array]:
+        if route == EXACT:
+            return [image for plan in plans for image in self._backends.exact().decode(plan)]
+        backend = self._backends.learned(route)
+        with backend.active():
+            decoded = backend.decode(plans)
         for faults, plan in decoded.faults:
             check_streams(faults, plan)
         return decoded.images
 
     def verify(self, source: Source, name: str | None = None) -> Header:
         """Check a file's structure, size, checksums and weights, without decoding it."""
-        return self.checkpoint.verify(source, name)
+        return verify_file(self.checkpoint, source, name)
 
-    def expand(self, sources: Sequence[Source], regions: Regions = None) -> tuple[Array, Array]:
-        """The first half of decoding: the synthesis graph's `latents` and `inside`, on one canvas."""
-        plan, page = self._whole_canvas(sources, regions)
-        with self._backend.active():
-            symbols = self._backend.decode_tiles(plan)
-            canvas = self._backend.gather(plan, symbols, page)
-        check_streams(symbols.faults, plan)
-        return canvas
 
-    def assemble(self, sources: Sequence[Source], blocks: Array, regions: Regions = None) -> list[Array]:
-        """The second half: the images in the synthesis graph's output for `expand(sources, regions)`."""
-        plan, page = self._whole_canvas(sources, regions)
-        if blocks.shape != (1, 2 * page.rows, 2 * page.columns, 192):
-            raise InputError(f"blocks has shape {blocks.shape}, which does not belong to these files' canvas.")
-        xp = self._backend.xp
-        with self._backend.active():
-            output = xp.empty(plan.output_size, np.uint8)
-            self._backend.scatter(plan, page, xp.ascontiguousarray(xp.asarray(blocks), np.float16), output)
-            return self._backend.views(plan, output)
+def _checked_nodata(nodata: Any, image: Array, name: str) -> int | None:
+    if nodata is None:
+        return None
+    held = np.iinfo(image.dtype)
+    # rasterio gives it as a float.
+    if (
+        not (is_whole(nodata) or (isinstance(nodata, float) and nodata.is_integer()))
+        or not held.min <= nodata <= held.max
+    ):
+        raise InputError(f"{name}: nodata is {nodata!r}; give a whole number from {held.min} to {held.max}, or None.")
+    return int(nodata)
 
-    def _whole_canvas(self, sources: Sequence[Source], regions: Regions) -> tuple[Plan, Page]:
-        plans = list(plan_batch(self.checkpoint, sources, regions))
-        if not plans:
-            raise InputError("There are no files; give at least one.")
-        [page] = self._backend.pages(plans[0], single=True)
-        if page.rows > self.checkpoint.canvas_rows and self.device == "gpu":
-            raise InputError(
-                f"The image is too large to synthesize in one step: it needs a canvas {page.rows * LATENT_PIXELS:,} "
-                f"pixels tall, and the limit is {self.checkpoint.canvas_rows * LATENT_PIXELS:,} by "
-                f"{CANVAS_COLUMNS * LATENT_PIXELS:,} for all bands together. Use compress and decompress instead."
-            )
-        return plans[0], page
+
+def _checked_meaning(meaning: BandMeaning | None, image: Array, name: str) -> BandMeaning:
+    bands = image.shape[-1] if image.ndim > 2 else 1
+    if meaning is None:
+        return BandMeaning.assumed(bands, image.dtype.newbyteorder("="))
+    if not isinstance(meaning, BandMeaning):
+        raise InputError(f"{name}: meaning is {meaning!r}; give an unspool.codec.BandMeaning, or None.")
+    try:
+        meaning.check(bands)
+    except ValueError as error:
+        raise InputError(f"{name}: {error}. Give a meaning that fits its bands.") from None
+    return meaning

@@ -9,11 +9,9 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from unspool.codec.format.bitstream import STEP_OCTAVE, Bitstream, Header, parse
+from unspool.codec.format.bitstream import STEP_OCTAVE
 from unspool.codec.learned.entropy.model import EntropyModel
 from unspool.common.errors import InputError
-from unspool.common.limits import check_limit
-from unspool.common.sources import Source, source_name
 
 SHIPPED = Path(__file__).parent / "weights"
 VERSION = 1
@@ -60,28 +58,6 @@ class Checkpoint:
             raise InputError(f"quality is {quality!r}; give a number from 1 to 6.")
         return round(float(np.interp(quality, QUALITIES, self.quality_steps)))
 
-    def open(self, source: Source, name: str) -> Bitstream:
-        stream = parse(source, name)
-        if stream.header.identity != self.identity:
-            raise InputError(
-                f"{name} was made with other weights: {stream.header.identity}, not this codec's {self.identity}. "
-                "Decode it with the checkpoint that encoded it."
-            )
-        return stream
-
-    def verify(self, source: Source, name: str | None = None) -> Header:
-        """Check a file's structure, size, checksums and weights, without decoding it."""
-        stream = self.open(source, name or source_name(source))
-        check_size(stream.header.height, stream.header.width, stream.header.bands, stream.name)
-        stream.check_tiles()
-        return stream.header
-
-
-def check_size(height: int, width: int, bands: int, name: str) -> None:
-    check_limit("bands", bands, name)
-    # Memory follows the samples, so each further three bands count as another image.
-    check_limit("pixels", height * width * -(-bands // 3), name)
-
 
 def _graph(path: Path) -> onnx.ModelProto:
     model = onnx.load(path, load_external_data=False)
@@ -110,6 +86,12 @@ def load_checkpoint(folder: str | os.PathLike[str] | None = None) -> Checkpoint:
     if missing:
         raise InputError(f"{path} is not a checkpoint: it has no {missing[0]}. Give a folder made by unspool-export.")
     return _load(path, tuple((path / name).stat().st_mtime_ns for name in FILES))
+
+
+def shipped_checkpoint(identity: str) -> Checkpoint | None:
+    """The shipped weights that have this identity, if any do."""
+    shipped = load_checkpoint()
+    return shipped if shipped.identity == identity else None
 
 
 @functools.lru_cache(maxsize=8)

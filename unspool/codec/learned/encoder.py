@@ -5,11 +5,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from unspool.codec.format import bitstream
 from unspool.codec.format.bitstream import LATENT_PIXELS, Header
 from unspool.codec.learned.analysis.planes import band_groups, value_ranges
 from unspool.codec.learned.backend import ANALYSIS_WINDOW, HYPER_WINDOW, Backend
-from unspool.codec.learned.checkpoint import Checkpoint, check_size
+from unspool.codec.learned.checkpoint import Checkpoint
 from unspool.codec.learned.planning.plan import Tiles, as_table
 from unspool.common.devices import Array
 from unspool.common.errors import InputError
@@ -23,7 +22,9 @@ class Encoder:
     def __init__(self, checkpoint: Checkpoint, backend: Backend) -> None:
         self._checkpoint, self._backend, self._xp = checkpoint, backend, backend.xp
 
-    def encode(self, images: Sequence[Array], quality: float) -> list[bytes]:
+    def encode(
+        self, images: Sequence[Array], quality: float, tune: str, effort: int
+    ) -> list[tuple[Header, list[bytes]]]:
         """Coding a tile is slow but takes only one warp, so the tiles of several images are coded together."""
         step = self._checkpoint.step(quality)
         headers: list[Header] = []
@@ -34,7 +35,7 @@ class Encoder:
             coded = self._encode_tiles(parts, [headers[owner].lanes for owner in owners], step)
             for owner, tile in zip(owners, coded, strict=True):
                 files[owner].append(tile)
-        return [bitstream.write(header, tiles) for header, tiles in zip(headers, files, strict=True)]
+        return [(header._replace(tune=tune), tiles) for header, tiles in zip(headers, files, strict=True)]
 
     def _tiles(
         self, images: Sequence[Array], quality: float, step: int, headers: list[Header]
@@ -75,17 +76,6 @@ class Encoder:
         if overflowed:
             raise InputError(f"The networks in {self._checkpoint.folder} overflow on this image. Train them further.")
         return coded
-
-
-def check_image(image: Array, name: str) -> None:
-    if not hasattr(image, "dtype") or not isinstance(image.dtype, np.dtype):
-        raise InputError(f"{name} is a {type(image).__name__}; give a NumPy or CuPy array.")
-    if image.dtype.kind != "u" or image.dtype.itemsize > 2:
-        kind = {"i": "signed ", "f": "floating-point "}.get(image.dtype.kind, "")
-        raise InputError(f"{name} has {kind}{image.dtype.name} samples, which .nic cannot hold. Use uint8 or uint16.")
-    if image.ndim not in (2, 3) or not image.size:
-        raise InputError(f"{name} has shape {image.shape}; give height x width or height x width x bands.")
-    check_size(image.shape[0], image.shape[1], image.shape[2] if image.ndim == 3 else 1, name)
 
 
 def _tile_and_lanes(height: int, width: int) -> tuple[int, int]:

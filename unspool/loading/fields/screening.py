@@ -9,6 +9,7 @@ import numpy as np
 from PIL import ExifTags, Image, JpegImagePlugin
 
 from unspool.codec import MAGIC, Checkpoint, load_checkpoint
+from unspool.codec.batches import verify_file
 from unspool.common.errors import InputError
 from unspool.common.limits import check_limit
 from unspool.images import read_photo
@@ -39,7 +40,7 @@ class Screen:
     def __call__(self, image: Any, name: str, *, decode_jpeg: bool = False) -> Screened:
         """Leave what the GPU decodes well as it is, and decode the rest here."""
         if is_nic(image):
-            header = self.checkpoint.verify(image, name)
+            header = verify_file(self.checkpoint, image, name)
             return Screened("nic", image, header.height, header.width)
         if isinstance(image, bytes) and not decode_jpeg and (size := _plain_jpeg_size(image)):
             check_limit("pixels", size[0] * size[1], name)

@@ -14,7 +14,7 @@ import msgpack
 import numpy as np
 
 from unspool.codec import Codec
-from unspool.codec.learned.checkpoint import check_size
+from unspool.codec.options import check_size
 from unspool.common.devices import Array, to_host
 from unspool.common.errors import InputError
 from unspool.images import to_rgb8

@@ -10,7 +10,7 @@ from nvidia.dali import Pipeline, fn
 from nvidia.dali.data_node import DataNode
 from nvidia.dali.types import DALIDataType
 
-from unspool.codec import Codec
+from unspool.codec.staged import StagedCodec
 from unspool.common.cores import core_count
 from unspool.common.devices import Array, Device, array_module, to_host
 from unspool.common.errors import InputError
@@ -41,7 +41,7 @@ class Pipelines:
     ) -> None:
         self._operations, self._batch_size, self._gpu, self._checkpoint = operations, batch_size, gpu, checkpoint
         self._device: Device = "cpu" if gpu is None else "gpu"
-        self._codec: Codec | None = None
+        self._codec: StagedCodec | None = None
         self._built: dict[tuple[int, bool], Pipeline] = {}
         self._lock = threading.Lock()
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from unspool.codec import Codec, read_header
-from unspool.codec.learned.checkpoint import check_size
+from unspool.codec.options import check_size
 from unspool.common.devices import Array, array_module
 from unspool.common.sources import Region, check_region
 from unspool.serving.handlers.handler import Job, MergingHandler, Outputs

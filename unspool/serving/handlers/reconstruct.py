@@ -13,7 +13,7 @@ from unspool.serving.handlers.handler import Handler, Outputs
 from unspool.serving.handlers.request import Request
 
 if TYPE_CHECKING:
-    from unspool.codec import Codec
+    from unspool.codec.staged import StagedCodec
 
 
 class Validate(Handler):
@@ -31,7 +31,7 @@ class Validate(Handler):
 
 
 class Encode(Handler):
-    def __init__(self, encoder: "Codec", decoder: "Codec") -> None:
+    def __init__(self, encoder: "StagedCodec", decoder: "StagedCodec") -> None:
         self.encoder, self.decoder, self.xp = encoder, decoder, array_module(decoder.device)
 
     def answer(self, request: Request) -> Outputs:
@@ -54,7 +54,7 @@ class Encode(Handler):
 
 
 class Assemble(Handler):
-    def __init__(self, codec: "Codec") -> None:
+    def __init__(self, codec: "StagedCodec") -> None:
         self.codec = codec
 
     def answer(self, request: Request) -> Outputs:

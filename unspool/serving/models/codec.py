@@ -4,18 +4,18 @@ from typing import Any
 
 import numpy as np
 
-from unspool.codec import Codec
+from unspool.codec.staged import StagedCodec
 from unspool.common.devices import Array
 from unspool.serving.handlers import compress, decompress
 from unspool.serving.handlers.handler import Handler
 from unspool.serving.models.base import Model
 
 
-def load_codec(model: Model, device: str | None = None, **options: Any) -> Codec:
-    return Codec(model.folder / str(model.parameter("checkpoint")), device or model.device, **options)
+def load_codec(model: Model, device: str | None = None, **options: Any) -> StagedCodec:
+    return StagedCodec(model.folder / str(model.parameter("checkpoint")), device or model.device, **options)
 
 
-def load_encoder(model: Model) -> Codec:
+def load_encoder(model: Model) -> StagedCodec:
     codec = load_codec(model, model.parameter("encoder_device"))
     # Engines are built on first use. Doing that now keeps it out of the first request, and fails the start instead.
     codec.encode(np.zeros((16, 16, 3), np.uint8))

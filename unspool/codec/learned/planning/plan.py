@@ -90,11 +90,12 @@ class Plan:
         self.images: list[tuple[int, tuple[int, ...], np.dtype]] = []  # start in the output, shape, dtype
         planes, start = [], 0
         for file, (stream, region) in enumerate(zip(streams, regions, strict=True)):
-            shape, dtype, _, _, step, tile, lanes, groups, ranges = stream.header
+            header = stream.header
+            shape, dtype, groups, ranges = header.shape, header.dtype, header.groups, header.ranges
             band, bands, size = 0, len(ranges) // 2, dtype.itemsize
             for plane, group in enumerate(groups):
                 planes.append((
-                    file, plane, shape[0], shape[1], tile, step, lanes, *region,
+                    file, plane, shape[0], shape[1], header.tile, header.step, header.lanes, *region,
                     start + band * size, bands, size, group, *ranges[2 * band : 2 * (band + group)] * (3 // group),
                 ))  # fmt: skip
                 band += group

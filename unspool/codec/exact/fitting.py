@@ -1,0 +1,148 @@
+"""Fitting a band's weights to patches of it. This is floating point, since a decoder only sees the rounded result.
+
+Both fits are least squares reweighted towards the least absolute error relative to the local noise, which is close to
+the fewest bits. The features are those of wavefront.py, in the same units.
+"""
+
+import numpy as np
+
+from unspool.codec.exact.layout import CLASSES, WEIGHTS
+from unspool.common.jit import jit
+
+# Rows and columns away: W, N, NW, NE, WW, NN, NWW, NEE, NNW, NNE, NNWW and NNEE.
+NEIGHBOURS: tuple[tuple[int, int], ...] = ((0, -1), (-1, 0), (-1, -1), (-1, 1), (0, -2), (-2, 0), (-1, -2), (-1, 2))
+NEIGHBOURS += ((-2, -1), (-2, 1), (-2, -2), (-2, 2))
+PATCH_SIDE, MOST_PATCHES = 24, 100
+_ACTIVITY_QUANTILES = (0.5, 0.85)
+_BITS_A_CLASS = 200  # what storing its own weights costs
+# A tile's first row has only WW beside W, and its second has nothing two rows up.
+_FIRST_ROW = np.isin(np.arange(WEIGHTS - 1), (3, 13, 14))
+_SECOND_ROW = np.isin(np.arange(WEIGHTS - 1), (4, 7, 8, 9, 10), invert=True)
+
+
+def patch_places(height: int, width: int) -> tuple[np.ndarray, np.ndarray]:
+    """Rows and columns that index an image to [patches, rows, columns], with two more above and on each side."""
+    rows, columns = min(height, PATCH_SIDE), min(width, PATCH_SIDE)
+    down, across = -(-height // rows), -(-width // columns)
+    count = min(down * across, MOST_PATCHES * PATCH_SIDE**2 // (rows * columns))
+    # One at random from each run of patches, which covers the image without falling in step with a pattern in it.
+    chosen = ((np.arange(count) + np.random.default_rng(0).random(count)) * (down * across / count)).astype(int)
+    tops, lefts = (
+        np.minimum(chosen // across * rows, height - rows),
+        np.minimum(chosen % across * columns, width - columns),
+    )
+    return (
+        (tops[:, None] + np.arange(-2, rows)).clip(0, height - 1)[:, :, None],
+        (lefts[:, None] + np.arange(-2, columns + 2)).clip(0, width - 1)[:, None, :],
+    )
+
+
+def fit_band(patches: np.ndarray, carried: np.ndarray, pixels: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A BandModel's settings and weights, and the next band's `carried`: the last two bands' residuals."""
+    patches = patches.astype(np.float32)
+    around = [_shifted(patches, *offset).ravel() for offset in NEIGHBOURS]
+    west, north, north_west, north_east, west2, north2 = around[:6]
+    ranks = _shifted(patches, 0, 0)
+    across = abs(west - west2) + abs(north - north_west) + abs(north - north_east)
+    down = abs(west - north_west) + abs(north - north2) + abs(north_east - around[9])
+    activity = across + down
+    limits = (
+        np.quantile(activity[activity > 0], _ACTIVITY_QUANTILES).astype(int) if activity.any() else np.zeros(2, int)
+    )
+    classes = 3 * np.searchsorted(limits, activity) + (across > 2 * down) + 2 * (down > 2 * across)
+
+    nearest = np.array(around[:4])
+    features = np.array([*around[1:], nearest.min(0), nearest.max(0), *carried, np.ones_like(west)])
+    features[:13] -= west
+    weights, residuals = _fit_classes(features, ranks.ravel() - west, activity, classes, pixels / ranks.size)
+    errors = 64 * abs(residuals)
+    others = [activity, ranks.ravel() - residuals, abs(carried[0])]
+    scale_weights = _fit_scale(errors.reshape(ranks.shape), others, (activity > 0) | (carried[0] != 0))
+    settings = [int(np.median(ranks)), min(int(errors.mean()), 2**22 - 1), *limits, *scale_weights]
+    return np.array(settings), weights, np.array([np.floor(4 * residuals).clip(-32767, 32767), carried[0]])
+
+
+def _shifted(patches: np.ndarray, down: int, across: int) -> np.ndarray:
+    return patches[:, 2 + down : patches.shape[1] + down, 2 + across : patches.shape[2] - 2 + across]
+
+
+def _normal_equations(features: np.ndarray, target: np.ndarray, trust: np.ndarray) -> np.ndarray:
+    """The weighted products of the features with each other and, in the last column, with the target."""
+    scaled = np.vstack([features, target]).astype(np.float64) * np.sqrt(trust)
+    return (scaled @ scaled.T)[:-1]
+
+
+def _solve(equations: np.ndarray, unit: int, used: np.ndarray | None = None) -> np.ndarray:
+    """Whole weights, in which `unit` stands for one."""
+    used = np.ones(len(equations), bool) if used is None else used
+    products, weights = equations[:, :-1][np.ix_(used, used)], np.zeros(len(used))
+    weights[used] = np.linalg.solve(products + np.diag(1e-6 * products.diagonal() + 1e-3), equations[used, -1])
+    return np.rint(weights * unit).clip(-(2**30), 2**30).astype(np.int64)
+
+
+def _fit_classes(
+    features: np.ndarray, target: np.ndarray, activity: np.ndarray, classes: np.ndarray, share: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """The weights of each class, and the residuals. Each sample stands for `share` of the page's."""
+    members = [np.flatnonzero(classes == kind) for kind in range(CLASSES - 2)]
+    groups = [(features[:, rows], target[rows], activity[rows] / 6 + 0.5) for rows in members]
+    equations = [_normal_equations(known, wanted, noise**-2) for known, wanted, noise in groups]
+    common = _solve(sum(equations), 1024)
+    weights = np.tile(common, (CLASSES, 1))
+    for _ in range(2):
+        for kind, (known, wanted, noise) in enumerate(groups):
+            errors = abs(_residuals(known, wanted, weights[kind]))
+            equations[kind] = _normal_equations(known, wanted, 1 / (noise * (errors + 0.3 * noise + 0.15)))
+        together = sum(equations)
+        common = _solve(together, 1024)
+        # A little of the other classes keeps a rare one from fitting its few samples.
+        weights[:-2] = [_solve(own + together * (30 / len(target)), 1024) for own in equations]
+    weights[-2:] = _solve(together, 1024, _FIRST_ROW), _solve(together, 1024, _SECOND_ROW)
+    residuals = np.empty_like(target)
+    for kind, (known, wanted, noise) in enumerate(groups):
+        own, shared = (_residuals(known, wanted, each) for each in (weights[kind], common))
+        own_cost, shared_cost = (float((abs(each) / noise).sum()) + 1e-6 for each in (own, shared))
+        if (len(wanted) * np.log2(shared_cost / own_cost) - WEIGHTS) * share < _BITS_A_CLASS:
+            weights[kind], own = common, shared
+        residuals[members[kind]] = own
+    return weights, residuals
+
+
+def _residuals(features: np.ndarray, target: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    return target - (weights / 1024).astype(np.float32) @ features
+
+
+def _fit_scale(errors: np.ndarray, others: list[np.ndarray], varied: np.ndarray) -> np.ndarray:
+    """Weights that predict the size of a residual. Flat neighbourhoods have a context of their own."""
+    padded = np.pad(errors, [(0, 0), (2, 0), (2, 2)])
+    near = [_shifted(padded, *offset) for offset in NEIGHBOURS[:8]]
+    local = [near[0], near[1], near[2] + near[3], near[4] + near[6] + near[7], _running_mean(errors)]
+    features = np.array([*(each.ravel() for each in local), *others, np.ones(errors.size, np.float32)])
+    inside = _shifted(np.pad(np.ones(errors.shape, bool), [(0, 0), (2, 0), (2, 2)]), -1, -2).copy()
+    inside[:, :, -2:] = False
+    chosen = np.flatnonzero(varied & inside.ravel())
+    if len(chosen) < 200:
+        return np.array([32, 32, 16, 0, 160, 0, 0, 0, 0])
+    features, target = features[:, chosen], errors.ravel()[chosen]
+    expected = features[4] + 0.2 * features[2] + 6
+    for _ in range(3):
+        weights = _solve(_normal_equations(features, target, expected**-2), 256)
+        expected = 0.3 * expected + 0.7 * np.maximum(
+            (weights / 256).astype(np.float32) @ features, 2 + 0.2 * features[4]
+        )
+    return weights
+
+
+@jit
+def _running_mean(errors: np.ndarray) -> np.ndarray:
+    count, rows, columns = errors.shape
+    before, after = np.empty_like(errors), np.empty((rows, columns), np.float32)
+    for patch in range(count):
+        seed = errors[patch, :2].mean()
+        for row in range(rows):
+            for column in range(columns):
+                west = after[row, column - 1] if column else after[row - 1, 0] if row else seed
+                mean = (west + after[row - 1, min(column + 2, columns - 1)]) / 2 if row else west
+                before[patch, row, column] = mean
+                after[row, column] = mean + (errors[patch, row, column] - mean) / 8
+    return before

@@ -1,0 +1,52 @@
+"""The codec with its seams showing, for the loader and the server, which run the stages of decoding apart."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from unspool.codec.batches import Regions, Routed, plan_together
+from unspool.codec.codec import Codec
+from unspool.codec.format.bitstream import LATENT_PIXELS
+from unspool.codec.learned.backend import check_streams
+from unspool.codec.learned.planning.canvas import Page
+from unspool.codec.learned.planning.plan import CANVAS_COLUMNS, Plan
+from unspool.common.devices import Array
+from unspool.common.errors import InputError
+from unspool.common.sources import Source
+
+
+class StagedCodec(Codec):
+    def decode_planned(self, plans: Iterable[Routed]) -> list[Array]:
+        """Decode what one call of `plan_batch` made for this checkpoint and device, in the order of its files."""
+        return self._decode(plans)
+
+    def expand(self, sources: Sequence[Source], regions: Regions = None) -> tuple[Array, Array]:
+        """The first half of decoding: the synthesis graph's `latents` and `inside`, on one canvas."""
+        plan, page = self._whole_canvas(sources, regions)
+        with self._backend.active():
+            symbols = self._backend.decode_tiles(plan)
+            canvas = self._backend.gather(plan, symbols, page)
+        check_streams(symbols.faults, plan)
+        return canvas
+
+    def assemble(self, sources: Sequence[Source], blocks: Array, regions: Regions = None) -> list[Array]:
+        """The second half: the images in the synthesis graph's output for `expand(sources, regions)`."""
+        plan, page = self._whole_canvas(sources, regions)
+        if blocks.shape != (1, 2 * page.rows, 2 * page.columns, 192):
+            raise InputError(f"blocks has shape {blocks.shape}, which does not belong to these files' canvas.")
+        xp = self._backend.xp
+        with self._backend.active():
+            output = xp.empty(plan.output_size, np.uint8)
+            self._backend.scatter(plan, page, xp.ascontiguousarray(xp.asarray(blocks), np.float16), output)
+            return self._backend.views(plan, output)
+
+    def _whole_canvas(self, sources: Sequence[Source], regions: Regions) -> tuple[Plan, Page]:
+        plan = plan_together(self.checkpoint, sources, regions)
+        [page] = self._backend.pages(plan, single=True)
+        if page.rows > self.checkpoint.canvas_rows and self.device == "gpu":
+            raise InputError(
+                f"The image is too large to synthesize in one step: it needs a canvas {page.rows * LATENT_PIXELS:,} "
+                f"pixels tall, and the limit is {self.checkpoint.canvas_rows * LATENT_PIXELS:,} by "
+                f"{CANVAS_COLUMNS * LATENT_PIXELS:,} for all bands together. Use compress and decompress instead."
+            )
+        return plan, page
