@@ -10,9 +10,8 @@ from PIL import Image
 
 from tests.tiff.files import noise, segments, tiff, with_tags
 from unspool import InputError
-from unspool.images import read_image
+from unspool.images import read_image, tiff_reading
 from unspool.images.dali_input import for_dali
-from unspool.tiff import reading
 
 IMAGE = noise((45, 70, 3))
 
@@ -90,7 +89,7 @@ def test_corpus_through_dali(decode_with_dali, shared_data, folder):
 
 @pytest.mark.parametrize("kind", PLAIN)
 def test_plain_tiff_is_passed_on_undecoded(monkeypatch, kind):
-    monkeypatch.delattr(reading, "run_on_cpu")
+    monkeypatch.delattr(tiff_reading, "run_on_cpu")
     assert for_dali(PLAIN[kind], kind)[0].tobytes() == PLAIN[kind]
 
 

@@ -3,12 +3,12 @@ import io
 import imagecodecs
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_array_equal
 from PIL import Image, ImageFile, ImageOps
 
 from tests.tiff.files import noise, one_strip, tiff
 from unspool import InputError
-from unspool.images import describe_image, read_image, read_photo, sniff, to_rgb8, write_image
+from unspool.images import describe_image, read_image, sniff, write_image
 
 RGB = noise((24, 40, 3), np.uint8)
 PHOTO = Image.fromarray(RGB)
@@ -81,32 +81,6 @@ def test_write_refuses_to_lose_data(tmp_path, name, image):
 def test_packed_tiff_fills_the_16_bit_range():
     data = one_strip(bytes.fromhex("000800fff001"), height=1, width=4, bits=12)
     assert read_and_describe(data).tolist() == [[0, 32776, 65535, 16]]
-
-
-def test_read_photo_interprets_a_tiffs_bands():
-    cmyk = noise((6, 7, 4), np.uint8)
-    data = tiff(cmyk, photometric="separated")
-    assert_array_equal(read_image(data), cmyk)
-    assert_allclose(read_photo(data), Image.open(io.BytesIO(data)).convert("RGB"), atol=1)
-    pixel = np.array([[[10, 20, 30, 51]]], np.uint8)
-    assert read_photo(tiff(pixel, photometric="rgb", extrasamples=["assocalpha"])).tolist() == [[[50, 100, 150, 51]]]
-    assert read_photo(tiff(pixel, photometric="rgb", extrasamples=["unspecified"])).tolist() == [[[10, 20, 30]]]
-    lab = Image.new("RGB", (2, 2), (200, 60, 30)).convert("LAB")
-    assert_allclose(read_photo(saved(lab, "TIFF")), np.full((2, 2, 3), (200, 60, 30)), atol=3)
-
-
-@pytest.mark.parametrize(
-    ("pixel", "dtype", "expected"),
-    [
-        ([7], np.uint8, [7, 7, 7]),
-        ([0, 51], np.uint8, [204, 204, 204]),
-        ([10, 20, 30, 0], np.uint8, [255, 255, 255]),
-        ([257, 385, 386, 65535], np.uint16, [1, 1, 2]),
-        ([1, 2, 3, 4, 5], np.uint8, [1, 2, 3]),
-    ],
-)
-def test_to_rgb8(pixel, dtype, expected):
-    assert_array_equal(to_rgb8(np.array([[pixel]], dtype)), np.array([[expected]], np.uint8), strict=True)
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF", "WEBP", "BMP", "GIF"])

@@ -1,14 +1,17 @@
 import contextlib
+import io
+import struct
 
 import numpy as np
 import pytest
+import tifffile
 from numpy.testing import assert_array_equal
 
 import unspool
 from tests.tiff.files import noise, one_strip, pages, read, segments, tiff, with_tags
 from unspool import InputError
+from unspool.images.tiff_reading import shown_pixels
 from unspool.tiff import describe_tiff
-from unspool.tiff.reading import read_picture
 
 IMAGE = noise((40, 50, 3))
 PLAIN = tiff(IMAGE)
@@ -28,6 +31,30 @@ def test_damaged_strip_is_named_and_the_next_read_is_right(device, compression, 
     with pytest.raises(InputError, match=r"second\.tif is truncated or damaged: strip 2"):
         unspool.read_tiffs([good, bad], device=device, names=["first.tif", "second.tif"])
     assert_array_equal(read(good, device, "stored"), image)
+
+
+@pytest.mark.parametrize("compression", [None, "lzw", "zlib", "zstd", "packbits"])
+@pytest.mark.parametrize("count", [0, 100, 10**6, None])
+@pytest.mark.parametrize("directory", ["first", "last"])
+def test_only_strip_with_a_wrong_or_missing_byte_count(device, compression, count, directory):
+    image = IMAGE[..., 0] >> 8
+    data = tiff(image, compression=compression)
+    [(offset, true_count)] = segments(data)
+    if directory == "last":
+        code = tifffile.TiffFile(io.BytesIO(data)).pages[0].compression
+        data = one_strip(data[offset:] + bytes(true_count % 2), height=40, width=50, bits=16, t259=[code])
+    data = with_tags(data, StripByteCounts=count or 0)
+    if count is None:
+        data = data.replace(struct.pack("<HH", 279, 4), struct.pack("<HH", 280, 4), 1)
+    assert_array_equal(read(data, device, "stored")[..., 0], image)
+    if directory == "first":
+        with pytest.raises(InputError, match="input 0 is truncated"):
+            read(data[:-30], device)
+
+
+def test_short_strip_is_not_filled_up_with_the_directory_behind_it():
+    with pytest.raises(InputError, match="holds fewer bytes"):
+        read(one_strip(bytes(80), height=10, width=10, bits=8), "cpu")
 
 
 def test_jpeg_strip_cut_short(device):
@@ -109,7 +136,7 @@ def test_file_that_changes_after_its_header_was_read(tmp_path):
     layout = describe_tiff(path)
     path.write_bytes(PLAIN[:1000])
     with pytest.raises(InputError, match="changed while it was being read"):
-        read_picture(layout)
+        shown_pixels(layout)
 
 
 @pytest.mark.parametrize(

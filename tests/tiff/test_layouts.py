@@ -126,6 +126,18 @@ def test_planar_jpeg_as_libtiff_writes_it(device):
     assert_allclose(read(data.replace(b"JFIF", b"none"), device), image / 255, atol=0.01)
 
 
+@pytest.mark.parametrize("photometric", [1, 2, 8])
+def test_jpeg_of_three_bands_that_are_not_ycbcr_is_not_converted(device, photometric):
+    image = np.dstack(np.broadcast_arrays(*np.ogrid[:96, 100:196], 220)).astype(np.uint8)
+    jpeg = bytes(
+        imagecodecs.jpeg8_encode(image, level=95, colorspace="YCbCr", outcolorspace="YCbCr", subsampling="444")
+    )
+    unmarked = jpeg[:2] + jpeg[4 + int.from_bytes(jpeg[4:6]) :]  # as libtiff writes it, with no JFIF segment
+    data = one_strip(unmarked, height=96, width=96, bits=8, photometric=photometric, samples=3, t259=[7])
+    assert_allclose(read(data, device, "stored"), image, atol=2)
+    assert_allclose(read(tiff(image, photometric="minisblack", compression="jpeg"), device), image / 255, atol=0.03)
+
+
 def test_subsampled_ycbcr(device):
     blocks = bytes([10, 20, 30, 40, 128, 128, 76, 76, 76, 76, 85, 255])  # four grays, then pure red
     data = one_strip(blocks, height=2, width=4, bits=8, photometric=6, samples=3, t530=[2, 2])

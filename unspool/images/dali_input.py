@@ -11,17 +11,18 @@ from tifffile import COMPRESSION, PHOTOMETRIC
 from unspool.common.cores import core_count
 from unspool.common.errors import InputError
 from unspool.common.sources import Source, source_bytes
-from unspool.images import read_image, sniff
+from unspool.images.formats import sniff
+from unspool.images.reading import read_image
+from unspool.images.tiff_reading import picture_dtype
 from unspool.tiff.engine import MAX_WORKERS
 from unspool.tiff.layout import Layout, describe_tiff
-from unspool.tiff.reading import picture_dtype
 
 MAX_DALI_BANDS = 32
 DALI_COMPRESSIONS = (COMPRESSION.NONE, COMPRESSION.LZW, COMPRESSION.ADOBE_DEFLATE, COMPRESSION.DEFLATE)
 LARGEST_COMPRESSED_SEGMENT = 8 * 2**20  # the GPU decodes in parallel only across segments
 
 
-def for_dali(data: Source, name: str) -> tuple[np.ndarray, np.dtype]:
+def for_dali(data: Source, name: str, *, page: int | None = None) -> tuple[np.ndarray, np.dtype]:
     """Return a file that DALI decodes exactly on any device, as a flat uint8 array, and `read_image`'s sample type.
 
     The file always holds 16-bit samples: `read_image`'s, times 257 if those are 8-bit. A whole 16-bit gray or RGB
@@ -29,8 +30,8 @@ def for_dali(data: Source, name: str) -> tuple[np.ndarray, np.dtype]:
     """
     encoded = source_bytes(data, name)
     if sniff(encoded) == "tiff":
-        layout = describe_tiff(encoded, name=name)
-        dtype = picture_dtype(layout)
+        layout = describe_tiff(encoded, name=name, page=page)
+        dtype = picture_dtype(layout, signed=False)
         if layout.shape[2] > MAX_DALI_BANDS:
             raise InputError(
                 f"{name} has {layout.shape[2]} bands, and DALI decodes at most {MAX_DALI_BANDS}. "
@@ -38,7 +39,7 @@ def for_dali(data: Source, name: str) -> tuple[np.ndarray, np.dtype]:
             )
         if _is_plain(layout) and _is_whole(layout, encoded):
             return encoded, dtype
-    image = read_image(encoded, name)
+    image = read_image(encoded, name, page=page)
     return _plain_tiff(image if image.dtype == np.uint16 else image * np.uint16(257)), image.dtype
 
 
@@ -53,6 +54,7 @@ def _is_plain(layout: Layout) -> bool:
         and (directory.tags.valueof(274, 1), directory.fillorder) == (1, 1)
         and not directory.extrasamples
         and directory.treeindex == (0,)
+        and not layout.page
         and _is_regular(layout)
     )
 

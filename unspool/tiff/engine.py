@@ -95,10 +95,10 @@ class _CpuWorker:
             part = samples[row : row + rows_each]
             if task.needs_colouring:
                 part = coloured(task.slab.layout, part)
-            _convert(part.transpose(2, 0, 1), task.terms, task.target[:, row : row + rows_each])
+            convert_on_cpu(part.transpose(2, 0, 1), task.terms, task.target[:, row : row + rows_each])
 
 
-def _convert(samples: np.ndarray, terms: np.ndarray | None, target: np.ndarray) -> None:
+def convert_on_cpu(samples: np.ndarray, terms: np.ndarray | None, target: np.ndarray) -> None:
     if terms is None:
         target[...] = samples
         return

@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -12,11 +12,17 @@ import numpy as np
 
 from unspool.common.errors import InputError
 from unspool.common.memory_file import MemoryFile
-from unspool.common.sources import Source, source_bytes
+from unspool.common.sources import Source, changed, file_version, source_bytes
 from unspool.tiff.threads import Job
 
 Copy: TypeAlias = Callable[[np.ndarray, np.ndarray], None]  # target, source
 PIECE_BYTES = 16 * 2**20  # copied by one thread; smaller pieces lose more to waking threads than they gain
+LARGEST_HASHED = 256 * 2**20
+
+
+class _FileWithoutDescriptor(io.FileIO):
+    def fileno(self) -> int:
+        raise io.UnsupportedOperation("fileno")
 
 
 class FileBytes:
@@ -31,7 +37,7 @@ class FileBytes:
         if isinstance(source, str | os.PathLike) and os.path.isfile(source):  # noqa: PTH113 (never raises)
             self._path = Path(source)
             status = self._path.stat()
-            self._version = _version(status)
+            self._version, self._device_and_time = file_version(status), (status.st_dev, status.st_ctime_ns)
             self.size = status.st_size
         else:
             self.data = source_bytes(source, name)
@@ -44,13 +50,20 @@ class FileBytes:
                 yield reader
             return
         try:
-            file = self._path.open("rb")
+            file = io.BufferedReader(_FileWithoutDescriptor(self._path))
         except OSError as error:
             raise InputError(f"{self.name} cannot be read: {error.strerror}. Check the path.") from error
         with file:
             yield file
-            if _version(os.fstat(file.fileno())) != self._version:
-                raise self._changed()
+            if file_version(os.fstat(io.FileIO.fileno(file.raw))) != self._version:
+                raise changed(self.name)
+
+    def identity(self) -> Hashable | None:
+        """A key that changes with the contents. Python computes the hash of `bytes` once, and keeps it."""
+        if self.data is None:
+            return self._version, self._device_and_time
+        is_hashed = isinstance(self.data.base, bytes) and len(self.data.base) == self.size <= LARGEST_HASHED
+        return (self.size, hash(self.data.base)) if is_hashed else None
 
     def ranges(self, offsets: np.ndarray, counts: np.ndarray) -> Iterator[np.ndarray]:
         """Yield each byte range in turn. It is valid only until the next one is asked for."""
@@ -95,11 +108,4 @@ class FileBytes:
     def _read(self, file: Any, offset: int, target: np.ndarray) -> None:
         file.seek(offset)
         if file.readinto(target) != target.size:
-            raise self._changed()
-
-    def _changed(self) -> InputError:
-        return InputError(f"{self.name} changed while it was being read. Try again once it is complete.")
-
-
-def _version(status: os.stat_result) -> tuple[int, int]:
-    return status.st_size, status.st_mtime_ns
+            raise changed(self.name)

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Literal
 
 import numpy as np
-from tifffile import PHOTOMETRIC
 
 from unspool.common.devices import Array, Device, array_module, resolve_device
 from unspool.common.errors import InputError
@@ -15,7 +14,7 @@ from unspool.common.sources import Source, check_region, source_name
 from unspool.tiff.engine import Task, check_size, plan_tasks, run_on_cpu
 from unspool.tiff.layout import Layout, describe_tiff
 from unspool.tiff.uploads import slab_scale
-from unspool.tiff.values import as_stored, check_viewable, coefficients, needs_colouring
+from unspool.tiff.values import as_stored, check_viewable, coefficients, stored_window
 
 
 def read_tiffs(
@@ -28,6 +27,7 @@ def read_tiffs(
     region: Sequence[int] | None = None,
     device: str = "auto",
     *,
+    level: int = 0,
     names: Sequence[str] | None = None,
 ) -> Array:
     """Read TIFFs of one size into an N,C,H,W array: NumPy on the CPU, CuPy on the GPU, finished on return.
@@ -41,6 +41,7 @@ def read_tiffs(
         page: Which full-resolution page to read, from 0. Needed when a file has several.
         region: (top, left, height, width) in the result's orientation. Only the strips or tiles under it are read.
         device: "auto", "cpu" or "gpu".
+        level: Which level of a pyramid to read. 0 is the full resolution, and `region` is in the level's own pixels.
         names: What error messages call the sources.
     """
     kind = _check_dtype(dtype)
@@ -50,7 +51,7 @@ def read_tiffs(
     if white_level is not None and not (isinstance(white_level, numbers.Real) and 0 < white_level < math.inf):
         raise InputError(f"white_level is {white_level!r}; give one positive number.")
     place = resolve_device(device)
-    layouts = _describe_all(sources, names, page)
+    layouts = _describe_all(sources, names, page, level)
     regions = [check_region(region, *_shape(layout, stored)[:2], layout.name) for layout in layouts]
     for layout, (_, _, height, width) in zip(layouts, regions, strict=True):
         check_size(layout, height, width)
@@ -72,7 +73,8 @@ def read_tiffs(
             if stored:
                 tasks += plan_tasks(layout, window, picture, None, scale)
             else:
-                target, window = as_stored(layout, picture, window)
+                target = as_stored(picture, layout.orientation)
+                window = stored_window(window, layout.orientation, layout.height, layout.width)
                 white = white_level if layout.palette is None else None  # a colour map has its own white
                 tasks += plan_tasks(layout, window, target, xp.asarray(coefficients(layout, white, means, stds)), scale)
         _runner(place)(tasks)
@@ -82,35 +84,6 @@ def read_tiffs(
             "Read fewer files at a time, or a region."
         ) from error
     return batch
-
-
-def picture_dtype(layout: Layout) -> np.dtype:
-    """The type in which `read_picture` returns this image. Refuses what 16 unsigned bits cannot hold."""
-    if layout.stored_dtype.kind != "u" or layout.bits > 16:
-        kind = {"i": "signed ", "f": "floating-point "}.get(layout.stored_dtype.kind, "")
-        raise InputError(
-            f"{layout.name} has {kind}{layout.stored_dtype} samples, and only unsigned ones of up to 16 bits can be "
-            "used here. Convert it to uint8 or uint16, or read it with read_tiffs."
-        )
-    check_viewable(layout)
-    check_size(layout, layout.height, layout.width)
-    if layout.palette is None:
-        return np.dtype(np.uint16 if layout.bits > 8 else np.uint8)
-    eight_bit = not (layout.palette % 257).any() or not (layout.palette % 256).any()
-    return np.dtype(np.uint8 if eight_bit else np.uint16)
-
-
-def read_picture(layout: Layout) -> np.ndarray:
-    """The picture as a viewer shows it, H,W,C, with white at the top of uint8 or uint16."""
-    picture = np.empty(layout.shape, picture_dtype(layout))
-    widened_by_shift = layout.palette is not None and picture.itemsize == 1 and not (layout.palette % 256).any()
-    terms = coefficients(layout, 255 * 256 if widened_by_shift else None)
-    target, window = as_stored(layout, picture.transpose(2, 0, 1), (0, 0, *layout.shape[:2]))
-    unchanged = layout.bits == picture.itemsize * 8 and not (
-        needs_colouring(layout) or layout.photometric == PHOTOMETRIC.MINISWHITE
-    )
-    run_on_cpu(plan_tasks(layout, window, target, None if unchanged else terms))
-    return picture
 
 
 def _runner(device: Device) -> Callable[[Sequence[Task]], None]:
@@ -128,7 +101,7 @@ def _check_dtype(dtype: object) -> str:
     raise InputError(f'dtype is {dtype!r}; use "float32", "float16" or "stored".')
 
 
-def _describe_all(sources: Sequence[Source], names: Sequence[str] | None, page: int | None) -> list[Layout]:
+def _describe_all(sources: Sequence[Source], names: Sequence[str] | None, page: int | None, level: int) -> list[Layout]:
     single = isinstance(sources, str | bytes | bytearray | memoryview) or getattr(sources, "ndim", 2) < 2
     if not hasattr(sources, "__iter__") or (single and getattr(sources, "dtype", np.uint8) == np.uint8):
         raise InputError("read_tiffs takes a list of files. For one file, pass [source].")
@@ -140,7 +113,9 @@ def _describe_all(sources: Sequence[Source], names: Sequence[str] | None, page: 
         names = [source_name(source, index) for index, source in enumerate(sources)]
     if len(names) != len(sources):
         raise InputError(f"There are {len(names)} names for {len(sources)} files. Give one for each.")
-    return [describe_tiff(source, name=name, page=page) for source, name in zip(sources, names, strict=True)]
+    return [
+        describe_tiff(source, name=name, page=page, level=level) for source, name in zip(sources, names, strict=True)
+    ]
 
 
 def _shape(layout: Layout, stored: bool) -> tuple[int, int, int]:

@@ -4,9 +4,10 @@ A slab is a run of segments down one column of one plane. Laid end to end they f
 strips and tiles need no separate handling and are decoded straight into the buffer that is uploaded.
 """
 
+import contextlib
 import io
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -19,7 +20,8 @@ from tifffile import COMPRESSION, PHOTOMETRIC
 from unspool.common.errors import InputError
 from unspool.common.sources import Region
 from unspool.tiff.file_bytes import Copy
-from unspool.tiff.layout import JPEG_COMPRESSIONS, LIBTIFF_COMPRESSIONS, Layout, Plane, damage_reported
+from unspool.tiff.layout import JPEG_COMPRESSIONS, LIBTIFF_COMPRESSIONS, Layout, Plane
+from unspool.tiff.opening import damage_reported, open_tiff
 from unspool.tiff.threads import Job
 
 SLAB_BYTES = 6 * 2**20
@@ -78,6 +80,9 @@ class Slab:
     def differenced(self) -> bool:
         """Whether `fill_jobs` leaves each sample as its difference from the pixel to its left."""
         return holds_plain_bytes(self.plane) and self.plane.directory.predictor == 2
+
+
+Decode = Callable[[Slab, int, np.ndarray, np.ndarray, int], None]  # the segment's index and bytes, a target, its size
 
 
 def holds_plain_bytes(plane: Plane) -> bool:
@@ -145,11 +150,29 @@ def _decode_segments(
     for data, row, size in zip(segments, slab.segments, sizes.tolist(), strict=True):
         index = plane.first_segment + row * plane.offsets.shape[1] + slab.column
         with damage_reported(slab.layout.name, f"{plane.segment_kind} {index}"):
-            if data.size:
-                decode(slab, index, data, buffer[position:], size)
-            else:
-                _fill_sparse(slab, buffer[position : position + size])
+            try:
+                if data.size:
+                    decode(slab, index, data, buffer[position:], size)
+                else:
+                    _fill_sparse(slab, buffer[position : position + size])
+            except Exception:
+                if not _decode_whatever_its_count(slab, index, decode, buffer, size):
+                    raise
         position += size
+
+
+def _decode_whatever_its_count(slab: Slab, index: int, decode: Decode, buffer: np.ndarray, size: int) -> bool:
+    """Try an image's only strip with all the bytes that could be its own, and again without a byte of padding."""
+    directory, file = slab.plane.directory, slab.layout.file
+    if slab.plane.offsets.size > 1 or directory.is_tiled or directory.compression not in BYTE_COMPRESSIONS - {1}:
+        return False
+    with open_tiff(file) as tiff:
+        room = min(tiff.raw.room_at(int(slab.offsets[0])), 2 * size + 2**16)
+    for data in file.ranges(slab.offsets.repeat(2), np.array([room, max(room - 1, 0)])):
+        with contextlib.suppress(Exception):
+            decode(slab, index, data, buffer, size)
+            return True
+    return False
 
 
 def decode_slab(slab: Slab, buffer: np.ndarray) -> np.ndarray:
@@ -219,6 +242,8 @@ def _decode_any(slab: Slab, index: int, data: np.ndarray, target: np.ndarray, si
     elif directory.compression == COMPRESSION.JPEG and directory.planarconfig == 2 and directory.photometric == 2:
         # tifffile would tell libjpeg that the one band is RGB, unless it has a JFIF marker.
         decoded = imagecodecs.jpeg_decode(encoded, tables=directory.jpegtables)
+    elif _is_unconverted_jpeg(slab, encoded):
+        decoded = imagecodecs.jpeg_decode(encoded, tables=directory.jpegtables, colorspace="RGB", outcolorspace="RGB")
     else:
         tables = {"jpegtables": directory.jpegtables, "jpegheader": directory.jpegheader}
         decoded = directory.decode(encoded, index, **tables)[0][0]
@@ -226,6 +251,22 @@ def _decode_any(slab: Slab, index: int, data: np.ndarray, target: np.ndarray, si
         raise ValueError(f"it holds {decoded.dtype} samples, and the header says {samples.dtype}")
     columns = min(slab.plane.segment_width, slab.layout.width - slab.left)
     samples[:, :columns] = decoded[: len(samples), :columns].reshape(len(samples), columns, -1)
+
+
+def _is_unconverted_jpeg(slab: Slab, encoded: bytes) -> bool:
+    """libjpeg takes any three components for YCbCr. libtiff and GDAL convert only what the TIFF calls YCbCr.
+
+    Some other writers do convert, and say so in the JPEG data with a JFIF or an Adobe marker.
+    """
+    directory = slab.plane.directory
+    return (
+        (directory.compression, slab.plane.samples) == (COMPRESSION.JPEG, 3)
+        and directory.tags.valueof(262, PHOTOMETRIC.YCBCR) != PHOTOMETRIC.YCBCR
+        and not directory.jpegheader
+        and not any(
+            name in head for name in (b"JFIF\0", b"Adobe") for head in (encoded[:32], directory.jpegtables or b"")
+        )
+    )
 
 
 def _decode_lerc(slab: Slab, encoded: bytes) -> np.ndarray:

@@ -21,17 +21,27 @@ _UNDO_ORIENTATION = {
 }
 
 
-def as_stored(layout: Layout, picture: Array, region: Region) -> tuple[Array, Region]:
-    """Return a view of a C,H,W picture in stored order, and the window of the stored image that fills it."""
-    swap, reverse_rows, reverse_columns = _UNDO_ORIENTATION[layout.orientation]
+def as_stored(picture: Array, orientation: int) -> Array:
+    """A view of an upright picture, whose last axes are H,W, in the order in which it is stored."""
+    swap, reverse_rows, reverse_columns = _UNDO_ORIENTATION[orientation]
+    picture = picture.swapaxes(-1, -2) if swap else picture
+    return picture[..., :: -1 if reverse_rows else 1, :: -1 if reverse_columns else 1]
+
+
+def as_shown(stored: Array, orientation: int) -> Array:
+    """The opposite of `as_stored`."""
+    return as_stored(stored, {6: 8, 8: 6}.get(orientation, orientation))
+
+
+def stored_window(region: Region, orientation: int, stored_height: int, stored_width: int) -> Region:
+    """Where a region of the upright picture lies in the stored image."""
+    swap, reverse_rows, reverse_columns = _UNDO_ORIENTATION[orientation]
     top, left, height, width = region
     if swap:
-        picture, top, left, height, width = picture.swapaxes(1, 2), left, top, width, height
-    if reverse_rows:
-        picture, top = picture[:, ::-1], layout.height - top - height
-    if reverse_columns:
-        picture, left = picture[:, :, ::-1], layout.width - left - width
-    return picture, (top, left, height, width)
+        top, left, height, width = left, top, width, height
+    top = stored_height - top - height if reverse_rows else top
+    left = stored_width - left - width if reverse_columns else left
+    return top, left, height, width
 
 
 def needs_colouring(layout: Layout) -> bool:
