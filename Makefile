@@ -20,6 +20,7 @@ test: .venv/$(EXTRA)-dev.installed
 lint: .venv/$(EXTRA)-dev.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
 bench: .venv/$(EXTRA)-dev.installed
