@@ -17,6 +17,7 @@ from tests.serving.files import pillow_file
 from tests.tiff.files import one_strip
 from tests.video.clips import encode
 from unspool import Codec, InputError, read_frames, read_tiffs
+from unspool.common.band_meaning import BandMeaning
 from unspool.images import read_image
 
 SIDE = 60_000
@@ -39,7 +40,7 @@ def claiming_jpeg():
 def claiming_nic(data, height, width, bands):
     tiles = bands * -(-height // 2048) * -(-width // 2048)
     fields = {"shape": (height, width, bands), "groups": b"\1" * bands, "ranges": (0, 255) * bands, "tile": 2048}
-    return rewritten(data, lambda real: real[:1] * tiles, **fields)
+    return rewritten(data, lambda real: real[:1] * tiles, meaning=BandMeaning("data"), **fields)
 
 
 def oversized_calls(device):
