@@ -1,4 +1,4 @@
-"""Wrote `recorded/`. It must run with the release installed, never with later code: `python -m tests.release.record`.
+"""Wrote `recorded/`. It needs the release's code, so run it only in a checkout of the commit that added it.
 
 The archive holds `.nic` files with their pixels, class folders, their pack (whole and unfinished), loader states with
 the batches they had left, a very narrow checkpoint, and a repository built with that checkpoint.

@@ -1,6 +1,5 @@
 """Compiling and launching CUDA kernels. Importing this, and declaring kernels, needs no GPU."""
 
-import functools
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +35,7 @@ class Kernels:
         self._paths, self._preamble = [folder / file for file in files], preamble
         self._loaded: dict[tuple[str, int], Any] = {}
 
-    @functools.cached_property
+    @property
     def source(self) -> str:
         return "\n".join([self._preamble, *(path.read_text("utf-8") for path in self._paths)])
 

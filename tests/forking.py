@@ -1,0 +1,34 @@
+"""Running a function in a forked child."""
+
+import multiprocessing
+import traceback
+
+import pytest
+
+
+def in_child(work, seconds=60):
+    """Return what `work()` returns in a forked child, or raise what it raises. A hang or a crash fails the test."""
+
+    def run():
+        try:
+            theirs.send((work(), None))
+        except Exception as error:
+            error.add_note(traceback.format_exc())
+            theirs.send((None, error))
+
+    ours, theirs = multiprocessing.Pipe(duplex=False)
+    child = multiprocessing.get_context("fork").Process(target=run)
+    child.start()
+    theirs.close()
+    try:
+        if not ours.poll(seconds):
+            pytest.fail("the child hangs")
+        result, error = ours.recv()
+        child.join(seconds)
+        assert child.exitcode == 0, "the child does not exit cleanly"
+    finally:
+        child.kill()
+        child.join()
+    if error:
+        raise error
+    return result
