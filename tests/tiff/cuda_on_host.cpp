@@ -32,8 +32,7 @@ static unsigned __shfl_up_sync(unsigned, unsigned value, unsigned step) {
   return value;
 }
 
-#include "kernels.cu"
-#include "inflate.cu"
+#include "source.cu"
 
 static void launch(unsigned columns, unsigned rows, std::function<void()> kernel) {
   static char stacks[THREADS][16384];

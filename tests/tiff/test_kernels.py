@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-import unspool.tiff
 from tests.tiff.files import noise
+from unspool.tiff.kernels import KERNELS
 from unspool.tiff.lzw_check import decoded_size
 
 
@@ -21,7 +21,8 @@ def kernels(tmp_path_factory):
     if not shutil.which("g++"):
         pytest.skip("needs g++")
     library = tmp_path_factory.mktemp("kernels") / "kernels.so"
-    source, include = Path(__file__).with_name("cuda_on_host.cpp"), Path(unspool.tiff.__file__).parent
+    source, include = Path(__file__).with_name("cuda_on_host.cpp"), library.parent
+    (include / "source.cu").write_text(KERNELS.source)
     subprocess.run(["g++", "-O1", "-shared", "-fPIC", "-I", include, source, "-o", library], check=True)
     return ctypes.CDLL(str(library))
 

@@ -14,8 +14,8 @@ from unspool.common.sources import Source, source_bytes
 from unspool.images.formats import sniff
 from unspool.images.reading import read_image
 from unspool.images.tiff_reading import picture_dtype
-from unspool.tiff.engine import MAX_WORKERS
 from unspool.tiff.layout import Layout, describe_tiff
+from unspool.tiff.threads import MAX_WORKERS
 
 MAX_DALI_BANDS = 32
 DALI_COMPRESSIONS = (COMPRESSION.NONE, COMPRESSION.LZW, COMPRESSION.ADOBE_DEFLATE, COMPRESSION.DEFLATE)

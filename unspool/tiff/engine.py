@@ -13,11 +13,10 @@ from unspool.common.limits import check_limit, limit
 from unspool.common.sources import Region
 from unspool.tiff.layout import Layout
 from unspool.tiff.slabs import Slab, cut_slabs, decode_slab, is_sliceable
-from unspool.tiff.threads import share_out
+from unspool.tiff.threads import MAX_WORKERS, share_out
 from unspool.tiff.values import coloured, needs_colouring
 
 WORKING_BYTES = 256 * 2**20
-MAX_WORKERS = 16
 BYTES_WORTH_A_THREAD = 2**19
 CACHED_SAMPLES = 2**18  # converted at a time, so that the temporaries stay in the CPU's cache
 SAMPLES_PER_PIXEL_ALLOWED = 8

@@ -7,33 +7,26 @@ docs/tiff.md says why DALI is not the decoder here.
 import itertools
 from collections import deque
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 import cupy
 import cupyx
 import numpy as np
 
-from unspool.common.cores import core_count
 from unspool.common.devices import Array
-from unspool.common.kernels import Kernels
-from unspool.tiff.engine import MAX_WORKERS, Task
+from unspool.tiff.engine import Task
+from unspool.tiff.kernels import KERNELS, THREADS
 from unspool.tiff.slabs import Slab
 from unspool.tiff.staging import Staging
-from unspool.tiff.threads import Started
+from unspool.tiff.threads import MAX_WORKERS, Started, host_threads
 from unspool.tiff.uploads import Upload, group_uploads
 
 SCRATCH_BYTES = 320 * 2**20
 MAX_STREAMS = 6
 SPARE_BUFFERS = 5  # so that a stream has its next upload while the host's threads copy others
-THREADS = 512  # as in kernels.cu
 LAUNCHES = {"lzw": ["decode_lzw"], "deflate": ["decode_deflate", "check_adler"]}
 
-# Kept between calls, because starting threads can take a fifth of one.
-_HOST_THREADS = ThreadPoolExecutor(core_count(MAX_WORKERS), "unspool-tiff")
-_KERNELS = Kernels(Path(__file__).parent, "kernels.cu", "inflate.cu")
 _normalize = cupy.ElementwiseKernel(
     "S sample, float32 origin, float32 sign, float32 white, float32 mean, float32 deviation",
     "D value",
@@ -81,7 +74,7 @@ def _pump(waiting: deque[Upload], streams: list[_Stream], free: list[np.ndarray]
         while waiting or filling or queued:
             if waiting and free:
                 staging = Staging(waiting.popleft(), free.pop())
-                filling.append((staging, Started(_HOST_THREADS, staging.jobs())))
+                filling.append((staging, Started(host_threads(), staging.jobs())))
             elif queued and (not filling or queued[0][1].done):
                 staging, done = queued.popleft()
                 done.synchronize()
@@ -123,7 +116,7 @@ def _decompress(staging: Staging, codec: str, stream: _Stream) -> None:
     stream.packed[: staging.packed_bytes].set(staging.pinned[: staging.packed_bytes], stream.cuda)
     table = stream.packed[: staging.table.nbytes].view(np.int32)
     for name in LAUNCHES[codec]:
-        _KERNELS.launch(name, (segments,), (THREADS,), stream.packed, table, stream.samples, np.int32(whole))
+        KERNELS.launch(name, (segments,), (THREADS,), stream.packed, table, stream.samples, np.int32(whole))
     table.get(stream.cuda, out=staging.table, blocking=False)
     _restore(tasks[0].slab, stream.samples, segments * height)
     start = 0
@@ -150,7 +143,7 @@ def _restore(slab: Slab, samples: Array, rows: int) -> None:
     if slab.swapped or slab.differenced:
         _, width, bands = slab.shape
         options = map(np.int32, (width, bands, slab.layout.stored_dtype.itemsize, slab.swapped, slab.differenced))
-        _KERNELS.launch("restore_rows", (rows, bands), (THREADS,), samples, *options)
+        KERNELS.launch("restore_rows", (rows, bands), (THREADS,), samples, *options)
 
 
 def _convert(samples: Array, terms: Array | None, target: Array) -> None:

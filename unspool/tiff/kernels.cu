@@ -1,6 +1,5 @@
 // LZW decoding, byte swapping and horizontal un-differencing. Every kernel runs in blocks of THREADS threads.
 
-constexpr int THREADS = 512;
 constexpr int CODES_EACH = 8;
 constexpr int MAX_CODES = THREADS * CODES_EACH;  // more than fit between two Clear codes
 constexpr int CLEAR = 256, END = 257, FIRST_ENTRY = 258, PAST_INPUT = 0xffff;

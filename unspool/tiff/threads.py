@@ -2,12 +2,22 @@
 
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Executor, wait
+from concurrent.futures import Executor, ThreadPoolExecutor, wait
 from functools import partial
 from typing import TypeAlias, TypeVar
 
+from unspool.common.cores import core_count
+from unspool.common.forks import per_process
+
+MAX_WORKERS = 16
 Job: TypeAlias = Callable[[], object]
 Item = TypeVar("Item")
+
+
+@per_process
+def host_threads() -> ThreadPoolExecutor:
+    """Kept between calls, because starting threads can take a fifth of one. No job in it may wait for another."""
+    return ThreadPoolExecutor(core_count(MAX_WORKERS), "unspool-tiff")
 
 
 class Started:
