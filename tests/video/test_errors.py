@@ -145,7 +145,10 @@ def test_slanted_clip(tmp_path):
         ({"indices": [[True]]}, "not an integer"),
         ({"indices": [range(10**12)]}, "UNSPOOL_MAX_FRAMES"),
         ({"seconds": [[float("nan")]]}, "not a time"),
-        ({"indices": [[0]], "size": 224}, "two positive integers"),
+        ({"indices": [[0]], "size": 22.4}, "two positive integers"),
+        ({"indices": [[0]], "size": 20_000}, "A resized frame of input 0 has 640,000,000 pixels"),
+        ({"indices": [[0]], "stream": -1}, "stream is -1"),
+        ({"indices": [[0]], "stream": 1}, "input 0 has no video stream 1. It has only stream 0"),
         ({"indices": [[0]], "size": (0, 4)}, "two positive integers"),
         ({"indices": [[0]], "size": (10**6, 10**6)}, "UNSPOOL_MAX_PIXELS"),
         ({"indices": [[0]], "names": []}, "names is of length 0"),
@@ -160,3 +163,16 @@ def test_frame_over_the_pixel_limit(monkeypatch):
     monkeypatch.setenv("UNSPOOL_MAX_PIXELS", "1000")
     with pytest.raises(InputError, match="40,960 pixels"):
         describe_clip(encode())
+
+
+def test_result_too_large_for_memory(device):
+    with pytest.raises(InputError, match=r"input 0: 10,000 frames of 20000x20000.* do not fit in free memory"):
+        read_frames([encode()], [[0] * 10_000], size=(20_000, 20_000), device=device)
+
+
+def test_clips_that_fit_in_memory_only_one_at_a_time(monkeypatch):
+    monkeypatch.setattr("unspool.common.host_memory.UNCHECKED_BYTES", 0)
+    monkeypatch.setattr("unspool.common.host_memory.free_host_bytes", lambda: 200_000)
+    assert numbers(read_frames([encode()], [[1]], device="cpu")[0]) == [1]
+    with pytest.raises(InputError, match="do not fit in free memory"):
+        read_frames([encode()] * 2, [[1]] * 2, device="cpu")

@@ -124,3 +124,13 @@ def test_runs_that_end_at_the_end_of_a_call_or_beside_it(codec, caplog):
         row = list(range(length))
         assert_close(read_frames([clip], [row], device="gpu")[0], expected[row])
     assert not caplog.messages
+
+
+def test_the_librarys_packets_have_the_fields_that_a_session_fills_in():
+    import PyNvVideoCodec
+
+    packet, fields = PyNvVideoCodec.PacketData(), {"bsl_data": 2**40, "bsl": 7, "decode_flag": 8, "pts": 3}
+    for name, value in fields.items():
+        assert hasattr(packet, name)
+        setattr(packet, name, value)
+    assert {name: getattr(packet, name) for name in fields} == fields

@@ -10,6 +10,7 @@ import numpy as np
 from unspool.common.devices import Array
 from unspool.common.errors import InputError
 from unspool.common.limits import check_limit
+from unspool.common.shared_cache import SharedCache
 from unspool.video.picture_formats import declared_formats
 from unspool.video.reader import Packet, Reader
 
@@ -40,7 +41,7 @@ class Appearance:
 
 
 # Clips from one encoder have the same headers, and starting a decoder is half the host's work for a short one.
-_by_headers: dict[bytes, Appearance] = {}
+_by_headers: SharedCache[Appearance] = SharedCache(REMEMBERED_FORMATS)
 
 
 def read_appearance(reader: Reader) -> Appearance:
@@ -55,9 +56,7 @@ def read_appearance(reader: Reader) -> Appearance:
     for frame in _decode_alone(reader, data):
         appearance = _describe(frame, reader, data)
         if headers:
-            if len(_by_headers) >= REMEMBERED_FORMATS:
-                _by_headers.clear()
-            _by_headers[headers] = appearance
+            _by_headers.put(headers, appearance)
         return appearance
     for frame in reader.decode(reader.packets(key.number)):
         return _describe(frame, reader, data)

@@ -2,8 +2,6 @@
 
 import bisect
 import os
-import threading
-from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,7 +10,8 @@ import av
 import numpy as np
 
 from unspool.common.errors import InputError
-from unspool.common.sources import Source
+from unspool.common.shared_cache import SharedCache
+from unspool.common.sources import Source, file_version
 from unspool.video.appearance import Appearance, read_appearance
 from unspool.video.open_lock import OpenLock
 from unspool.video.reader import Packet, Reader
@@ -22,8 +21,7 @@ from unspool.video.truncation import is_truncated
 # Surveying a long file costs more than decoding a few of its frames, so the last few surveys are remembered.
 LONG_CLIP_PACKETS = 1000
 REMEMBERED_CLIPS = 64
-_surveys: OrderedDict[tuple[int, ...], tuple[Appearance, Timeline]] = OrderedDict()
-_surveys_lock = threading.Lock()
+_surveys: SharedCache[tuple[Appearance, Timeline]] = SharedCache(REMEMBERED_CLIPS)
 
 
 @dataclass
@@ -76,13 +74,25 @@ class Clip:
         while frame + 1 < self.frame_count and self._locate(frame + 1)[1] - start <= target:
             frame += 1
         if seconds < 0 or frame == self.frame_count - 1:
-            duration = (self._locate(self.frame_count - 1)[1] - start + self.timeline.last_duration) * tick
+            duration = self.duration()
             if not 0 <= seconds <= duration + 1e-3:
                 raise InputError(
                     f"{self.name} has {self.frame_count} frames and lasts {duration:.3f} s, so it shows nothing at "
                     f"{seconds:g} s. Give times from 0 to its duration."
                 )
         return frame
+
+    def duration(self) -> float:
+        """Seconds from the first frame's appearing until the last one's going."""
+        ticks = self._locate(self.frame_count - 1)[1] - self._locate(0)[1] + self.timeline.last_duration
+        return ticks * self.reader.seconds_a_tick
+
+    def frame_rate(self) -> float:
+        """The stated rate if the clip keeps to it within its clock's rounding, and otherwise the mean."""
+        stated, duration = float(self.reader.stream.guessed_rate or 0), self.duration()
+        rounding = min(2 * self.reader.seconds_a_tick, 0.002)
+        is_steady = stated and abs(self.frame_count / stated - duration) <= rounding
+        return stated if is_steady or duration <= 0 else self.frame_count / duration
 
     def _span(self, frame: int) -> tuple[int, int]:
         """The keyframe's packet to start from, and the frame's own."""
@@ -121,11 +131,11 @@ class Clip:
 
 
 @contextmanager
-def open_clip(source: Source, name: str, like: Clip | None = None) -> Iterator[Clip]:
+def open_clip(source: Source, name: str, stream: int | None, like: Clip | None = None) -> Iterator[Clip]:
     """Open a clip, or a second view of `like` for another thread. FFmpeg's errors inside the block name the clip."""
     open_lock = OpenLock()
     try:
-        with Reader(source, name, open_lock) as reader:
+        with Reader(source, name, stream, open_lock) as reader:
             clip = Clip(reader, (like.appearance, like.timeline) if like else None)
             open_lock.release()
             yield clip
@@ -138,23 +148,18 @@ def open_clip(source: Source, name: str, like: Clip | None = None) -> Iterator[C
 
 
 def _survey(reader: Reader) -> tuple[Appearance, Timeline]:
-    identity = _file_identity(reader.path.stat()) if reader.path else ()
-    with _surveys_lock:
-        if identity in _surveys:
-            _surveys.move_to_end(identity)
-            return _surveys[identity]
+    identity = (*_file_identity(reader.path.stat()), reader.stream.index) if reader.path else ()
+    if known := _surveys.get(identity):
+        return known
     with reader.open_file() as file:
         if is_truncated(file, reader.container_name):
             raise reader.truncated()
     appearance = read_appearance(reader)
     timeline = read_timeline(reader, appearance)
     if identity and timeline.packet_count >= LONG_CLIP_PACKETS:
-        with _surveys_lock:
-            _surveys[identity] = appearance, timeline
-            if len(_surveys) > REMEMBERED_CLIPS:
-                _surveys.popitem(last=False)
+        _surveys.put(identity, (appearance, timeline))
     return appearance, timeline
 
 
 def _file_identity(status: os.stat_result) -> tuple[int, ...]:
-    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return status.st_dev, *file_version(status), status.st_ctime_ns

@@ -16,6 +16,7 @@ import numpy as np
 
 from unspool.common.devices import Array
 from unspool.common.errors import SetupError
+from unspool.common.forks import HomeProcess
 from unspool.video.bitstream import NAL_CODECS
 from unspool.video.surfaces import SurfaceFormat
 
@@ -214,4 +215,11 @@ class SessionPool:
 
 
 POOL = SessionPool()
-atexit.register(POOL.trim, 0)  # while the CUDA context still exists
+_HOME = HomeProcess()
+
+
+@atexit.register
+def _close_sessions() -> None:
+    """While the CUDA context still exists. A forked child cannot use it at all."""
+    if _HOME.is_current:
+        POOL.trim(0)

@@ -4,9 +4,11 @@ That work is nearly all Python, and PyAV lets go of the GIL dozens of times in i
 each other, and all finish late, while the decoders wait for the first.
 """
 
-import functools
-import os
 import threading
+
+from unspool.common.forks import ProcessLocal
+
+_LOCK = ProcessLocal(threading.Lock)
 
 
 class OpenLock:
@@ -16,7 +18,7 @@ class OpenLock:
         self._held: threading.Lock | None = None
 
     def acquire(self) -> None:
-        lock = _lock(os.getpid())
+        lock = _LOCK.get()
         lock.acquire()
         self._held = lock
 
@@ -24,9 +26,3 @@ class OpenLock:
         if self._held:
             self._held.release()
             self._held = None
-
-
-@functools.cache
-def _lock(process: int) -> threading.Lock:
-    """Keyed by process, because a forked child lacks the thread that would release it."""
-    return threading.Lock()

@@ -5,18 +5,19 @@ from typing import Any, Literal
 
 from unspool.common.devices import Array, resolve_device
 from unspool.common.errors import InputError
+from unspool.common.sizes import Size, check_size
 from unspool.common.sources import Source
 from unspool.video.batch import read_frames
-from unspool.video.request import check_size
 
 
 def frame_source(
     batches: Iterable[tuple[Iterable[Source], Iterable[Iterable[Any]]]],
     *,
     by: Literal["indices", "seconds"] = "indices",
-    size: tuple[int, int] | None = None,
+    size: Size | None = None,
     rotate: bool = True,
     device: str = "auto",
+    stream: int | None = None,
 ) -> Any:
     """Inside a `@pipeline_def`, return a node with one FHWC uint8 sample a clip.
 
@@ -25,7 +26,7 @@ def frame_source(
             `batch_size` clips. A pair with none is skipped. At the end `Pipeline.run` raises StopIteration, and
             `reset` iterates over `batches` again.
         by: "seconds" if the pairs hold times instead of indices.
-        size, rotate, device: As for `read_frames`. On the GPU, the node is a GPU node.
+        size, rotate, device, stream: As for `read_frames`. On the GPU, the node is a GPU node.
     """
     from nvidia.dali import fn, types
 
@@ -40,7 +41,9 @@ def frame_source(
             except (TypeError, ValueError) as error:
                 raise InputError(f"Each batch must be a pair: a list of clips, and their {by}.") from error
             indices, seconds = (chosen, None) if by == "indices" else (None, chosen)
-            frames = read_frames(clips, indices, seconds=seconds, size=size, rotate=rotate, device=device)
+            frames = read_frames(
+                clips, indices, seconds=seconds, size=size, rotate=rotate, device=device, stream=stream
+            )
             if frames:  # DALI has no empty batch.
                 yield frames
 

@@ -14,12 +14,14 @@ import numpy as np
 from unspool.common.errors import InputError
 from unspool.common.limits import check_limit, limit
 from unspool.common.memory_file import MemoryFile
-from unspool.common.sources import Source, source_bytes
+from unspool.common.sources import Source, open_source, source_bytes
 from unspool.video.bitstream import NAL_CODECS, NalSyntax
 from unspool.video.open_lock import OpenLock
 
 # Playlists are left out: they would make FFmpeg open whatever files and URLs they name.
-CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,mxf,nut,ivf,obu,h264,hevc,m4v,mpegvideo,yuv4mpegpipe,gif,dv"
+CONTAINERS = (
+    "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,mxf,nut,ivf,yuv4mpegpipe,gif,dv,obu,h264,hevc,m4v,mpegvideo,mjpeg,mpjpeg"
+)
 KEPT_BYTES = 8 << 20  # of packets that were read for their timestamps and will be decoded next
 READ_BYTES = 256 << 10
 SMALL_FILE_BYTES = 2 << 20
@@ -38,8 +40,8 @@ class SeekTable(NamedTuple):
 
 
 class Reader:
-    def __init__(self, source: Source, name: str, open_lock: OpenLock) -> None:
-        self.name, self._open_lock = name, open_lock
+    def __init__(self, source: Source, name: str, stream: int | None, open_lock: OpenLock) -> None:
+        self.name, self.chosen_stream, self._open_lock = name, stream, open_lock
         self.path = Path(source) if isinstance(source, str | os.PathLike) and Path(source).is_file() else None
         self.source: Source = _small_file(self.path) if self.path else source
         if not self.path and not isinstance(source, bytes):  # BytesIO reads those without running any Python.
@@ -52,6 +54,7 @@ class Reader:
         self._demuxing = contextlib.ExitStack()
         contents = source_bytes(self.source, name).data if self.in_memory else b""
         self._is_mp4_in_memory = contents[4:8] == b"ftyp"
+        self._is_bare_jpeg = (contents if self.in_memory else open_source(self.source, name))[:3] == b"\xff\xd8\xff"
         if self._is_mp4_in_memory and len(contents) <= SMALL_FILE_BYTES:
             open_lock.acquire()
         self._open()
@@ -138,7 +141,7 @@ class Reader:
         # PyAV 19 stopped refusing tags that are not UTF-8, and dropped the option.
         tags: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
         file = self.open_file() if self.in_memory else f"file:{self.path}"
-        known_format = None
+        known_format = "mjpeg" if self._is_bare_jpeg else None  # FFmpeg would take it for a still image.
         if self._is_mp4_in_memory:
             # An MP4's header says all that is needed. Guessing the format and trying decoders takes twice as long.
             known_format, options["codec_whitelist"] = "mov", "none"
@@ -155,7 +158,14 @@ class Reader:
         streams = [stream for stream in self._container.streams.video if not stream.disposition & cover_art]
         if not streams:
             raise InputError(f"{self.name} has no video stream. Pass a file that holds video.")
-        self.stream = max(streams, key=lambda stream: bool(stream.disposition & av.stream.Disposition.default))
+        self.stream_count, number = len(streams), self.chosen_stream
+        if number is None:
+            self.stream = max(streams, key=lambda stream: bool(stream.disposition & av.stream.Disposition.default))
+        elif number < len(streams):
+            self.stream = streams[number]
+        else:
+            known = f"Its video streams are numbered 0 to {len(streams) - 1}" if streams[1:] else "It has only stream 0"
+            raise InputError(f"{self.name} has no video stream {number}. {known}.")
         self.decoder = self.stream.codec_context
         if self.decoder is None:
             raise InputError(f"{self.name} uses a video codec that FFmpeg cannot decode. Convert it to H.264.")

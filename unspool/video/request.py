@@ -2,7 +2,6 @@
 
 import math
 import numbers
-import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,9 +19,12 @@ class ClipRequest:
     name: str
     indices: list[int]
     seconds: list[float]
+    stream: int | None
 
 
-def check_requests(clips: Any, indices: Any, seconds: Any, names: Sequence[str] | None) -> list[ClipRequest]:
+def check_requests(
+    clips: Any, indices: Any, seconds: Any, stream: Any, names: Sequence[str] | None
+) -> list[ClipRequest]:
     if not _is_list(clips) or (isinstance(clips, np.ndarray) and clips.ndim == 1 and clips.dtype == np.uint8):
         raise InputError("clips must be a list of paths or bytes. For one clip, call read_frames([clip], [indices]).")
     if (indices is None) == (seconds is None):
@@ -34,31 +36,27 @@ def check_requests(clips: Any, indices: Any, seconds: Any, names: Sequence[str] 
     argument = "indices" if seconds is None else "seconds"
     rows = _one_each(indices if seconds is None else seconds, argument, len(sources))
     requests = []
-    for source, name, row in zip(sources, _one_each(names, "names", len(sources)), rows, strict=True):
+    streams = _one_each(stream, "stream", len(sources)) if _is_list(stream) else [stream] * len(sources)
+    for source, name, row, chosen in zip(sources, _one_each(names, "names", len(sources)), rows, streams, strict=True):
         if not _is_list(row):
             raise InputError(f"{name}: its {argument} are {row!r}; give one list for each clip, as in [[0, 7], [3]].")
         if isinstance(row, Sequence | np.ndarray):
             check_limit("frames", len(row), f"The request for {name}")
         values = [_plain(value) for value in _plain(row)]
         check_limit("frames", len(values), f"The request for {name}")
+        chosen = check_stream(chosen, name)
         if seconds is None:
-            requests.append(ClipRequest(source, name, [_index(value, name) for value in values], []))
+            requests.append(ClipRequest(source, name, [_index(value, name) for value in values], [], chosen))
         else:
-            requests.append(ClipRequest(source, name, [], [_time(value, name) for value in values]))
+            requests.append(ClipRequest(source, name, [], [_time(value, name) for value in values], chosen))
     return requests
 
 
-def check_size(size: Any) -> tuple[int, int] | None:
-    if size is None:
-        return None
-    try:
-        height, width = map(operator.index, size)
-    except (TypeError, ValueError):
-        height = width = 0
-    if min(height, width) < 1:
-        raise InputError(f"size is {size!r}; give two positive integers (height, width).")
-    check_limit("pixels", height * width, f"size {(height, width)}")
-    return height, width
+def check_stream(stream: Any, name: str) -> int | None:
+    stream = _plain(stream)
+    if stream is not None and (isinstance(stream, bool) or not isinstance(stream, int) or stream < 0):
+        raise InputError(f"{name}: stream is {stream!r}; give a whole number from 0, or None for the default stream.")
+    return stream
 
 
 def _is_list(value: Any) -> bool:

@@ -10,6 +10,7 @@ from typing import Literal
 import numpy as np
 
 from unspool.common.errors import InputError
+from unspool.common.forks import ProcessLocal
 from unspool.common.sources import source_bytes
 from unspool.video.appearance import Appearance
 from unspool.video.bitstream import is_hidden
@@ -21,7 +22,7 @@ CONTAINERS_WITH_DISPLAY_TIMES = ("mov", "matroska", "mpegts", "flv", "nut")
 MPEG4_PLACEHOLDER_BYTES = 19  # A packet this small may stand for no frame.
 SHORT_CLIP_PACKETS = 100
 # PyAV lets go of the GIL for each table entry and packet, so threads that read them at once only slow each other.
-_table_lock = threading.Lock()
+_TABLE_LOCK = ProcessLocal(threading.Lock)
 
 
 @dataclass(frozen=True)
@@ -48,13 +49,15 @@ def read_timeline(reader: Reader, appearance: Appearance) -> Timeline:
     timeline = timeline or _from_decoder(reader)
     if not timeline.shown.size:
         raise InputError(f"{reader.name} has 0 frames to show. Pass a whole, playable clip.")
+    if reader.container_name == "mjpeg" and timeline.packet_count == 1:
+        raise InputError(f"{reader.name} is a still JPEG image, not a video. Read it with unspool.read_images.")
     return timeline
 
 
 def _from_table(reader: Reader, appearance: Appearance) -> Timeline | None:
     if reader.container_name != "mov":
         return None
-    with _table_lock:
+    with _TABLE_LOCK.get():
         if _is_short_and_whole(reader):
             return None
         fields = map(operator.attrgetter("pos", "size", "timestamp", "flags"), reader.stream.index_entries)

@@ -81,5 +81,10 @@ def _transport_stream(file: BinaryIO, size: int) -> bool:
     return not any(tail[-sync:][:1] == tail[-sync - step :][:1] == b"G" for sync, step in _TRANSPORT_GRIDS)
 
 
+def _jpeg_stream(file: BinaryIO, size: int) -> bool:
+    tail = _read(file, max(0, size - 4096), 4096).rstrip(b"\0\r\n\xff")  # Cameras pad their frames.
+    return bool(tail) and not tail.endswith(b"\xff\xd9")
+
+
 _TRANSPORT_GRIDS = ((188, 188), (188, 192), (204, 204))  # from the last sync byte to the end, and between sync bytes
-_CHECKS = {"mov": _mp4, "matroska": _matroska, "avi": _avi, "mpegts": _transport_stream}
+_CHECKS = {"mov": _mp4, "matroska": _matroska, "avi": _avi, "mpegts": _transport_stream, "mjpeg": _jpeg_stream}
