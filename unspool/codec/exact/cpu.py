@@ -125,20 +125,25 @@ def _decode(model: np.ndarray, coded: np.ndarray, tile: Tile, image: np.ndarray)
 def _decode_tile(model: np.ndarray, stream: np.ndarray, tile: Tile, image: np.ndarray) -> bool:
     """Write the tile's part of the image, and tell whether its stream was valid."""
     lanes, words = min(tile.rows, LANES), tile.length // 2
-    states, cursor = np.full(LANES, LOWEST_STATE, np.int64), 2 * lanes
+    states, cursor = np.full(LANES, LOWEST_STATE, np.uint32), 2 * lanes
     for lane in range(lanes):
         states[lane] = stream[2 * lane] | np.int64(stream[2 * lane + 1]) << 16
-    ranks = np.empty((tile.rows, tile.columns), np.uint16)
+        if states[lane] < LOWEST_STATE:
+            return False
+    ranks = np.empty(tile.rows * tile.columns + 1, np.uint16)
     carried = np.empty(wavefront_steps(tile.rows, tile.columns) * LANES, np.int32)
     first, end = max(0, -tile.left), min(tile.columns, tile.width - tile.left)
     for band in range(tile.bands):
-        cursor = walk(model, band, ranks, carried, carried, states, stream, cursor)
+        cursor = walk(model, band, tile.rows, tile.columns, ranks, carried, carried, states, stream, cursor)
         record = model[band * BAND_WORDS :]
         lowest, stride, levels = record[AT_FIRST], record[AT_STRIDE], model[record[AT_LEVELS] :]
-        if cursor > words or ranks.max() >= record[AT_COUNT]:
+        largest = np.uint16(0)
+        for place in range(len(ranks) - 1):
+            largest = max(largest, ranks[place])
+        if cursor > words or largest >= record[AT_COUNT]:
             return False
         for row in range(max(0, -tile.top), min(tile.rows, tile.height - tile.top)):
-            source, target = ranks[row, first:end], image[tile.top + row, tile.left + first :, band]
+            source, target = ranks[row * tile.columns :][first:end], image[tile.top + row, tile.left + first :, band]
             for column in range(len(source)):
                 target[column] = lowest + stride * source[column] if stride else levels[source[column]]
     return cursor == words and (states == LOWEST_STATE).all()
@@ -149,12 +154,23 @@ def _record_tile(model: np.ndarray, rank_of: np.ndarray, samples: np.ndarray) ->
     """[bands, steps * LANES] of what `walk` records."""
     rows, columns, bands = samples.shape
     records = np.empty((bands, wavefront_steps(rows, columns) * LANES), np.int32)
-    ranks, carried = np.empty((rows, columns), np.uint16), np.empty(records.shape[1], np.int32)
+    ranks, carried = np.zeros(rows * columns + 1, np.uint16), np.empty(records.shape[1], np.int32)
     for band in range(bands):
         for row in range(rows):
             for column in range(columns):
-                ranks[row, column] = rank_of[band, samples[row, column, band]]
-        walk(model, band, ranks, carried, records[band], np.empty(0, np.int64), np.empty(0, np.uint16), 0)
+                ranks[row * columns + column] = rank_of[band, samples[row, column, band]]
+        walk(
+            model,
+            band,
+            rows,
+            columns,
+            ranks,
+            carried,
+            records[band],
+            np.empty(LANES, np.uint32),
+            np.empty(0, np.uint16),
+            0,
+        )
     return records
 
 

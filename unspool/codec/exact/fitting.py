@@ -12,7 +12,7 @@ from unspool.common.jit import jit
 # Rows and columns away: W, N, NW, NE, WW, NN, NWW, NEE, NNW, NNE, NNWW and NNEE.
 NEIGHBOURS: tuple[tuple[int, int], ...] = ((0, -1), (-1, 0), (-1, -1), (-1, 1), (0, -2), (-2, 0), (-1, -2), (-1, 2))
 NEIGHBOURS += ((-2, -1), (-2, 1), (-2, -2), (-2, 2))
-PATCH_SIDE, MOST_PATCHES = 24, 100
+PATCH_SIDE, MOST_PATCHES = 24, 80
 _ACTIVITY_QUANTILES = (0.5, 0.85)
 _BITS_A_CLASS = 200  # what storing its own weights costs
 # A tile's first row has only WW beside W, and its second has nothing two rows up.
@@ -52,9 +52,10 @@ def fit_band(patches: np.ndarray, carried: np.ndarray, pixels: int) -> tuple[np.
     classes = 3 * np.searchsorted(limits, activity) + (across > 2 * down) + 2 * (down > 2 * across)
 
     nearest = np.array(around[:4])
-    features = np.array([*around[1:], nearest.min(0), nearest.max(0), *carried, np.ones_like(west)])
+    features = np.array([*around[1:], nearest.min(0), nearest.max(0), *carried, np.ones_like(west), ranks.ravel()])
     features[:13] -= west
-    weights, residuals = _fit_classes(features, ranks.ravel() - west, activity, classes, pixels / ranks.size)
+    features[-1] -= west
+    weights, residuals = _fit_classes(features, activity, classes.astype(np.uint8), pixels / ranks.size)
     errors = 64 * abs(residuals)
     others = [activity, ranks.ravel() - residuals, abs(carried[0])]
     scale_weights = _fit_scale(errors.reshape(ranks.shape), others, (activity > 0) | (carried[0] != 0))
@@ -66,50 +67,50 @@ def _shifted(patches: np.ndarray, down: int, across: int) -> np.ndarray:
     return patches[:, 2 + down : patches.shape[1] + down, 2 + across : patches.shape[2] - 2 + across]
 
 
-def _normal_equations(features: np.ndarray, target: np.ndarray, trust: np.ndarray) -> np.ndarray:
-    """The weighted products of the features with each other and, in the last column, with the target."""
-    scaled = np.vstack([features, target]).astype(np.float64) * np.sqrt(trust)
-    return (scaled @ scaled.T)[:-1]
+def _normal_equations(features: np.ndarray, spread: np.ndarray) -> np.ndarray:
+    """The products of the features with each other and with the target, which is the last of them."""
+    scaled = features / spread
+    return (scaled @ scaled.T)[:-1].astype(np.float64)
 
 
-def _solve(equations: np.ndarray, unit: int, used: np.ndarray | None = None) -> np.ndarray:
+def _solve(equations: np.ndarray, unit: int, used: np.ndarray | slice = slice(None)) -> np.ndarray:
     """Whole weights, in which `unit` stands for one."""
-    used = np.ones(len(equations), bool) if used is None else used
-    products, weights = equations[:, :-1][np.ix_(used, used)], np.zeros(len(used))
-    weights[used] = np.linalg.solve(products + np.diag(1e-6 * products.diagonal() + 1e-3), equations[used, -1])
+    products, weights = equations[:, :-1], np.zeros(len(equations))
+    products = products + np.diag(4e-6 * products.diagonal() + 1e-3)  # more than float32's rounding
+    weights[used] = np.linalg.solve(products[used][:, used], equations[used, -1])
     return np.rint(weights * unit).clip(-(2**30), 2**30).astype(np.int64)
 
 
 def _fit_classes(
-    features: np.ndarray, target: np.ndarray, activity: np.ndarray, classes: np.ndarray, share: float
+    features: np.ndarray, activity: np.ndarray, classes: np.ndarray, share: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """The weights of each class, and the residuals. Each sample stands for `share` of the page's."""
-    members = [np.flatnonzero(classes == kind) for kind in range(CLASSES - 2)]
-    groups = [(features[:, rows], target[rows], activity[rows] / 6 + 0.5) for rows in members]
-    equations = [_normal_equations(known, wanted, noise**-2) for known, wanted, noise in groups]
-    common = _solve(sum(equations), 1024)
-    weights = np.tile(common, (CLASSES, 1))
+    order, ends = np.argsort(classes, kind="stable"), np.bincount(classes, minlength=CLASSES - 2).cumsum()[:-1]
+    groups = list(
+        zip(np.split(features.take(order, 1), ends, 1), np.split(activity[order] / 6 + 0.5, ends), strict=True)
+    )
+    weights = np.tile(_solve(_normal_equations(features[:, ::4], activity[::4] / 6 + 0.5), 1024), (CLASSES, 1))
     for _ in range(2):
-        for kind, (known, wanted, noise) in enumerate(groups):
-            errors = abs(_residuals(known, wanted, weights[kind]))
-            equations[kind] = _normal_equations(known, wanted, 1 / (noise * (errors + 0.3 * noise + 0.15)))
-        together = sum(equations)
-        common = _solve(together, 1024)
+        equations = [
+            _normal_equations(group, np.sqrt(noise * (abs(_residuals(group, own)) + 0.3 * noise + 0.15)))
+            for (group, noise), own in zip(groups, weights, strict=False)
+        ]
+        together = np.sum(equations, 0)
         # A little of the other classes keeps a rare one from fitting its few samples.
-        weights[:-2] = [_solve(own + together * (30 / len(target)), 1024) for own in equations]
+        weights[:-2] = [_solve(own + together * (30 / len(order)), 1024) for own in equations]
     weights[-2:] = _solve(together, 1024, _FIRST_ROW), _solve(together, 1024, _SECOND_ROW)
-    residuals = np.empty_like(target)
-    for kind, (known, wanted, noise) in enumerate(groups):
-        own, shared = (_residuals(known, wanted, each) for each in (weights[kind], common))
+    common, residuals = _solve(together, 1024), np.empty_like(activity)
+    for kind, ((group, noise), members) in enumerate(zip(groups, np.split(order, ends), strict=True)):
+        own, shared = _residuals(group, weights[kind]), _residuals(group, common)
         own_cost, shared_cost = (float((abs(each) / noise).sum()) + 1e-6 for each in (own, shared))
-        if (len(wanted) * np.log2(shared_cost / own_cost) - WEIGHTS) * share < _BITS_A_CLASS:
+        if (len(members) * np.log2(shared_cost / own_cost) - WEIGHTS) * share < _BITS_A_CLASS:
             weights[kind], own = common, shared
-        residuals[members[kind]] = own
+        residuals[members] = own
     return weights, residuals
 
 
-def _residuals(features: np.ndarray, target: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    return target - (weights / 1024).astype(np.float32) @ features
+def _residuals(features: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    return features[-1] - (weights / 1024).astype(np.float32) @ features[:-1]
 
 
 def _fit_scale(errors: np.ndarray, others: list[np.ndarray], varied: np.ndarray) -> np.ndarray:
@@ -117,18 +118,18 @@ def _fit_scale(errors: np.ndarray, others: list[np.ndarray], varied: np.ndarray)
     padded = np.pad(errors, [(0, 0), (2, 0), (2, 2)])
     near = [_shifted(padded, *offset) for offset in NEIGHBOURS[:8]]
     local = [near[0], near[1], near[2] + near[3], near[4] + near[6] + near[7], _running_mean(errors)]
-    features = np.array([*(each.ravel() for each in local), *others, np.ones(errors.size, np.float32)])
+    features = np.array([*(each.ravel() for each in local), *others, np.ones(errors.size, np.float32), errors.ravel()])
     inside = _shifted(np.pad(np.ones(errors.shape, bool), [(0, 0), (2, 0), (2, 2)]), -1, -2).copy()
     inside[:, :, -2:] = False
     chosen = np.flatnonzero(varied & inside.ravel())
     if len(chosen) < 200:
         return np.array([32, 32, 16, 0, 160, 0, 0, 0, 0])
-    features, target = features[:, chosen], errors.ravel()[chosen]
+    features = features.take(chosen, 1)
     expected = features[4] + 0.2 * features[2] + 6
     for _ in range(3):
-        weights = _solve(_normal_equations(features, target, expected**-2), 256)
+        weights = _solve(_normal_equations(features, expected), 256)
         expected = 0.3 * expected + 0.7 * np.maximum(
-            (weights / 256).astype(np.float32) @ features, 2 + 0.2 * features[4]
+            (weights / 256).astype(np.float32) @ features[:-1], 2 + 0.2 * features[4]
         )
     return weights
 

@@ -8,7 +8,7 @@ to 32 bits at once.
 """
 
 import numpy as np
-from numpy import int32
+from numpy import int32, uint32
 
 from unspool.codec.exact import layout
 from unspool.codec.exact.layout import (
@@ -39,22 +39,16 @@ from unspool.common.jit import jit
 READ_AHEAD = 2 * LANES + 2  # words that a step may read past the end of a damaged stream
 NO_SAMPLE = -1
 
+# Places in `work`. Ranks, errors and their running means have this step's lanes here, and earlier steps' before them.
 _STEP = LANES + 8  # The two rows above lane 0's lie just before it.
-_UP = LAG * _STEP + 1
-_RANK, _ERROR, _MEAN = 8 + 8 * _STEP, 8 + 14 * _STEP, 8 + 16 * _STEP  # this step's. Earlier steps lie before each.
-_ROW, _COLUMN, _ACTIVE, _CLASS, _ACTIVITY, _LEAST, _MOST, _NEWER, _OLDER, _GUESS, _CONTEXT, _FLIP, _FOLDED, _END = (
-    range(8 + 17 * _STEP, 8 + 31 * _STEP, _STEP)
-)
-_W, _WW, _N, _NW, _NE, _NWW, _NEE = (
-    -_STEP,
-    -2 * _STEP,
-    -_UP,
-    -_UP - _STEP,
-    _STEP - _UP,
-    -_UP - 2 * _STEP,
-    2 * _STEP - _UP,
-)
-_NN, _NNW, _NNE, _NNWW, _NNEE = _N - _UP, _NW - _UP, _NE - _UP, _NWW - _UP, _NEE - _UP
+_RANK, _ERROR, _MEAN = 8 + 8 * _STEP, 8 + 14 * _STEP, 8 + 16 * _STEP
+_ROW, _COLUMN, _ACTIVE, _PLACE, _STATE, _NEWER, _OLDER = range(8 + 17 * _STEP, 8 + 24 * _STEP, _STEP)
+_CLASS, _ACTIVITY, _LEAST, _MOST, _GUESS, _CONTEXT, _FLIP = range(8 + 24 * _STEP, 8 + 31 * _STEP, _STEP)
+_OWN, _OTHER, _WORD, _FOLDED, _END = range(8 + 31 * _STEP, 8 + 36 * _STEP, _STEP)
+# From a sample's place to its neighbours'.
+_W, _N = -_STEP, -LAG * _STEP - 1
+_WW, _NW, _NE, _NWW, _NEE = 2 * _W, _N + _W, _N - _W, _N + 2 * _W, _N - 2 * _W
+_NN, _NNW, _NNE, _NNWW, _NNEE = 2 * _N, _N + _NW, _N + _NE, _N + _NWW, _N + _NEE
 
 row_pitch, wavefront_steps = jit(layout.row_pitch), jit(layout.wavefront_steps)
 
@@ -77,7 +71,9 @@ def _classify(work: np.ndarray, calm: int, busy: int, rows: int, columns: int) -
         work[_ACTIVITY + lane] = activity
         work[_LEAST + lane] = min(min(west, north), min(north_west, north_east))
         work[_MOST + lane] = max(max(west, north), max(north_west, north_east))
-        work[_ACTIVE + lane] = (row < rows) & (column >= 0) & (column < columns)
+        is_active = (row < rows) & (column >= 0) & (column < columns)
+        work[_ACTIVE + lane] = -int32(is_active)
+        work[_PLACE + lane] = int32(row * columns + column) if is_active else int32(rows * columns)
 
 
 @jit(inline="always")
@@ -121,43 +117,53 @@ def _choose_contexts(work: np.ndarray, scale: tuple[int, ...], highest: int) -> 
 
 
 @jit(inline="always")
-def _read_residuals(
-    work: np.ndarray, band: np.ndarray, buckets: np.ndarray, states: np.ndarray, stream: np.ndarray, cursor: int
-) -> int:
-    """Unsigned indices spare each look-up the test for a negative one."""
-    at, largest = np.uint64(cursor), 0
+def _refill(work: np.ndarray, stream: np.ndarray, cursor: int) -> int:
+    """Give the next word to each lane whose state is low. Unsigned indices spare the test for a negative one."""
+    at = np.uint64(cursor)
     for lane in range(LANES):
-        if work[_ACTIVE + lane]:
-            state = states[lane]
-            table = band[AT_TABLES + (work[_CONTEXT + lane] & 255)] & 0xFFFFFF
-            token, place = state >> BUCKET_BITS & TOKENS - 1, state & (1 << BUCKET_BITS) - 1
-            own, other = (
-                np.int64(buckets[2 * (table * TOKENS + token)]),
-                np.int64(buckets[2 * (table * TOKENS + token) + 1]),
-            )
-            cutoff = own & 127
-            # Masks, because either way is as likely and a branch would be mispredicted.
-            is_own = place - cutoff >> 63
-            entry = other ^ (other ^ (token | own >> 7 << 6 | cutoff << 19)) & is_own
-            state = (entry >> 6 & 0x1FFF) * (state >> SLOT_BITS) + (entry >> 19) + place - cutoff
-            is_low = state - LOWEST_STATE >> 63
-            states[lane] = state << (16 & is_low) | np.int64(stream[at]) & is_low
-            at += np.uint64(is_low & 1)
-            work[_FOLDED + lane] = entry & 63
-            largest |= entry & 63
-        else:
-            work[_FOLDED + lane] = 0
-    if largest >= PLAIN_TOKENS:
+        work[_OWN + lane] = uint32(work[_STATE + lane]) < uint32(LOWEST_STATE)
+    for lane in range(LANES):
+        work[_WORD + lane] = stream[at]
+        at += uint32(work[_OWN + lane])
+    for lane in range(LANES):
+        state, word = work[_STATE + lane], work[_WORD + lane]
+        work[_STATE + lane] = int32(state << 16 | word) if work[_OWN + lane] else state
+    return np.int64(at)
+
+
+@jit(inline="always")
+def _read_ranks(work: np.ndarray, band: np.ndarray, buckets: np.ndarray, stream: np.ndarray, cursor: int) -> int:
+    for lane in range(LANES):
+        table = band[AT_TABLES + uint32(work[_CONTEXT + lane])]
+        work[_WORD + lane] = 2 * (table * TOKENS + (work[_STATE + lane] >> BUCKET_BITS & TOKENS - 1))
+    for lane in range(LANES):
+        at = np.uint64(uint32(work[_WORD + lane]))
+        work[_OWN + lane], work[_OTHER + lane] = buckets[at], buckets[at + np.uint64(1)]
+    every = int32(0)
+    for lane in range(LANES):
+        state, own, other, active = work[_STATE + lane], work[_OWN + lane], work[_OTHER + lane], work[_ACTIVE + lane]
+        bucket, cutoff = int32(state >> BUCKET_BITS & TOKENS - 1), int32(own & 127)
+        beyond = int32((state & (1 << BUCKET_BITS) - 1) - cutoff)
+        entry = int32(bucket | own >> 7 << 6 | cutoff << 19) if beyond < 0 else other
+        after = int32(int32(entry >> 6 & 0x1FFF) * int32(uint32(state) >> SLOT_BITS) + int32(entry >> 19) + beyond)
+        work[_STATE + lane] = after if active else state
+        work[_FOLDED + lane] = token = int32(entry & 63 & active)
+        every = int32(every | token)
+    cursor = _refill(work, stream, cursor)
+    if every >= PLAIN_TOKENS:
         for lane in range(LANES):
-            token, state = np.int64(work[_FOLDED + lane]), states[lane]
-            is_plain = token - PLAIN_TOKENS >> 63
-            bits = (token >> 2) - 2 & ~is_plain
-            work[_FOLDED + lane] = (token & is_plain | (4 | token & 3) & ~is_plain) << bits | state & (1 << bits) - 1
-            state >>= bits
-            is_low = state - LOWEST_STATE >> 63 & ~is_plain
-            states[lane] = state << (16 & is_low) | np.int64(stream[at]) & is_low
-            at += np.uint64(is_low & 1)
-    return min(np.int64(at), len(stream) - READ_AHEAD + 1)
+            token, state = work[_FOLDED + lane], uint32(work[_STATE + lane])
+            bits = int32((token >> 2) - 2 & 15) if token >= PLAIN_TOKENS else int32(0)
+            high = int32(4 | token & 3) if token >= PLAIN_TOKENS else token
+            kept = uint32(state >> uint32(bits & 15))
+            work[_FOLDED + lane] = int32(int32(high - kept) << (bits & 15)) + int32(state)
+            work[_STATE + lane] = kept
+        cursor = _refill(work, stream, cursor)
+    for lane in range(LANES):
+        folded, flip = work[_FOLDED + lane], work[_FLIP + lane]
+        residual = int32(int32(int32(folded >> 1) ^ int32(-(folded & 1)) ^ flip) - flip)
+        work[_RANK + lane] = int32(int32(int32(work[_GUESS + lane] + 32) >> 6) - residual) & 0xFFFF
+    return min(cursor, len(stream) - READ_AHEAD + 1)
 
 
 @jit(inline="always")
@@ -185,6 +191,8 @@ def _remember(work: np.ndarray, pitch: int) -> None:
 def walk(
     model: np.ndarray,
     number: int,
+    rows: int,
+    columns: int,
     ranks: np.ndarray,
     carried: np.ndarray,
     records: np.ndarray,
@@ -194,21 +202,22 @@ def walk(
 ) -> int:
     """Go through band `number` of a tile, and return the cursor.
 
-    With a stream, which ends in READ_AHEAD spare words, decode it into `ranks`. With an empty one, fill `records` with
-    context << 16 | folded residual for each step and lane. `carried` takes residuals from each band to the next two.
+    With a stream, which ends in READ_AHEAD spare words, decode it into `ranks`, which is flat and has a spare element
+    for idle lanes. With an empty one, fill `records` with context << 16 | folded residual for each step and lane.
+    `carried` takes residuals from each band to the next two.
     """
     band = model[number * BAND_WORDS : (number + 1) * BAND_WORDS].copy()
     buckets, highest = model[band[AT_BUCKETS] :], int32(64 * (band[AT_COUNT] - 1))
     given = band[AT_SCALE_WEIGHTS:]
     scale = given[0], given[1], given[2], given[3], given[4], given[5], given[6], given[7], given[8]
     calm, busy = band[AT_CALM], band[AT_BUSY]
-    rows, columns = ranks.shape
-    flat, pitch, decoding = ranks.ravel(), row_pitch(columns), len(stream) > 0
+    pitch, decoding, is_last = row_pitch(columns), len(stream) > 0, (number + 1) * BAND_WORDS == band[AT_BUCKETS]
 
     work = np.zeros(_END, int32)
     work[: _RANK + LANES], work[_RANK + LANES : _MEAN + LANES] = band[AT_SEED], band[AT_SEED_ERROR]
     for lane in range(LANES):
         work[_ROW + lane], work[_COLUMN + lane] = lane, -MARGIN - LAG * lane
+        work[_STATE + lane] = states[lane]
     # What the last lane leaves for the first, which is this many steps behind it on the next row.
     delayed, turn = np.zeros((pitch - LANES * LAG + 1, 4), int32), 0
 
@@ -224,26 +233,21 @@ def walk(
         _weigh(work, band)
         _choose_contexts(work, scale, highest)
         if decoding:
-            cursor = _read_residuals(work, band, buckets, states, stream, cursor)
+            cursor = _read_ranks(work, band, buckets, stream, cursor)
             for lane in range(LANES):
-                folded, flip = work[_FOLDED + lane], work[_FLIP + lane]
-                residual = (folded >> 1 ^ -(folded & 1) ^ flip) - flip
-                work[_RANK + lane] = (work[_GUESS + lane] + 32 >> 6) - residual & 0xFFFF
-            for lane in range(LANES):
-                if work[_ACTIVE + lane]:
-                    flat[np.uint64(work[_ROW + lane] * columns + work[_COLUMN + lane])] = work[_RANK + lane]
+                ranks[uint32(work[_PLACE + lane])] = work[_RANK + lane]
         else:
             for lane in range(LANES):
-                if work[_ACTIVE + lane]:
-                    work[_RANK + lane] = flat[np.uint64(work[_ROW + lane] * columns + work[_COLUMN + lane])]
+                work[_RANK + lane] = ranks[uint32(work[_PLACE + lane])]
             for lane in range(LANES):
                 flip = work[_FLIP + lane]
                 residual = np.int16(((work[_GUESS + lane] + 32 >> 6) - work[_RANK + lane] ^ flip) - flip)
                 record = work[_CONTEXT + lane] << 16 | (residual << 1 ^ residual >> 15) & 0xFFFF
                 records[first + lane] = record if work[_ACTIVE + lane] else NO_SAMPLE
         _remember(work, int32(pitch))
-        for lane in range(LANES):
-            carried[first + lane] = work[_OLDER + lane] << 16 | work[_NEWER + lane] & 0xFFFF
+        if not is_last:
+            for lane in range(LANES):
+                carried[first + lane] = work[_OLDER + lane] << 16 | work[_NEWER + lane] & 0xFFFF
 
         last = LANES - 1
         delayed[turn, 0], delayed[turn, 1] = work[_RANK + last], work[_RANK + last + _N]
@@ -256,4 +260,6 @@ def walk(
         work[_RANK - 1], work[_RANK - 1 + _N], work[_ERROR - 1], work[_MEAN - 1] = passed
         for place in range(16 * _STEP):
             work[place] = work[place + _STEP]
+    for lane in range(LANES):
+        states[lane] = work[_STATE + lane]
     return cursor
