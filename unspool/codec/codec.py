@@ -115,7 +115,7 @@ class Codec:
 
     def _encode(
         self, arrays: list[Array], options: EncodeOptions, nodata: list[Any], chunks: list[list[tuple[bytes, bytes]]]
-    ) -> list[tuple[Header, list[bytes]]]:
+    ) -> Sequence[tuple[Header, Sequence[bytes | memoryview]]]:
         """Each image's header and tiles. Adds to its `chunks`."""
         if options.max_error is not None:
             coder, bound = self._backends.exact(), int(options.max_error)

@@ -19,6 +19,7 @@ from unspool.codec.exact.layout import (
     CONTEXTS,
     LANES,
     LOWEST_STATE,
+    NO_SAMPLE,
     PLAIN_TOKENS,
     SLOT_BITS,
     TOKENS,
@@ -26,7 +27,7 @@ from unspool.codec.exact.layout import (
 )
 from unspool.codec.exact.plan import ExactPlan, PagePlan
 from unspool.codec.exact.tables import encoder_tables
-from unspool.codec.exact.wavefront import NO_SAMPLE, READ_AHEAD, walk, wavefront_steps
+from unspool.codec.exact.wavefront import READ_AHEAD, walk, wavefront_steps
 from unspool.codec.format.header import crc32
 from unspool.common.cores import core_count
 from unspool.common.forks import per_process
@@ -39,6 +40,9 @@ _PLAIN_BITS = np.array([0] + [high.bit_length() + 1 for high in range(1, 4096)],
 
 class CpuCoder:
     xp: ModuleType = np
+
+    def upload(self, page: np.ndarray) -> np.ndarray:
+        return np.ascontiguousarray(page)
 
     def count_tokens(self, samples: np.ndarray, side: int, rank_of: np.ndarray, model: np.ndarray) -> np.ndarray:
         tiles = _cut(samples, side)
@@ -54,13 +58,13 @@ class CpuCoder:
 
     def encode_tiles(
         self, samples: np.ndarray, side: int, rank_of: np.ndarray, model: np.ndarray
-    ) -> list[bytes | None]:
+    ) -> list[memoryview | None]:
         spans, slots = encoder_tables(model)
 
-        def encode(tile: np.ndarray) -> bytes | None:
+        def encode(tile: np.ndarray) -> memoryview | None:
             records = _record_tile(model, rank_of, tile.copy())
             stream = _write_stream(records, model, spans, slots, min(len(tile), LANES))
-            return stream.tobytes() if stream.nbytes < tile.nbytes else None
+            return memoryview(stream.tobytes()) if stream.nbytes < tile.nbytes else None
 
         return _on_cores(encode, _cut(samples, side))
 

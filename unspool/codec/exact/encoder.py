@@ -25,22 +25,27 @@ class Coder(Protocol):
 
     xp: ModuleType
 
+    def upload(self, page: Array) -> Array:
+        """The page as a contiguous array on the device."""
+
     def count_tokens(self, samples: Array, side: int, rank_of: Array, model: np.ndarray) -> np.ndarray:
         """[bands, CONTEXTS, TOKENS] for the page in tiles of `side`. `rank_of` is indexed by band and sample."""
 
-    def encode_tiles(self, samples: Array, side: int, rank_of: Array, model: np.ndarray) -> list[bytes | None]:
+    def encode_tiles(self, samples: Array, side: int, rank_of: Array, model: np.ndarray) -> list[memoryview | None]:
         """None for a tile whose stream would be no shorter than its samples."""
 
     def decode(self, plan: ExactPlan) -> list[Array]: ...
 
 
-def encode_exactly(coder: Coder, image: Array, max_error: int, nodata: int | None) -> tuple[Header, list[bytes]]:
+def encode_exactly(
+    coder: Coder, image: Array, max_error: int, nodata: int | None
+) -> tuple[Header, list[bytes | memoryview]]:
     dtype = image.dtype.newbyteorder("=")
     header = Header(tuple(image.shape), dtype, max_error=max_error)
     header = header._replace(tile=_tile_side(header.height, header.width, header.bands))
     tiles = []
     for page in image if header.is_stack else [image]:
-        samples = coder.xp.ascontiguousarray(coder.xp.asarray(page.astype(dtype, copy=False)))
+        samples = coder.upload(page.astype(dtype, copy=False))
         samples = samples.reshape(header.height, header.width, header.bands).view(f"u{dtype.itemsize}")
         tiles += _encode_page(coder, samples, dtype, header.tile, max_error, nodata)
     return header, tiles
@@ -58,7 +63,7 @@ def _tile_side(height: int, width: int, bands: int) -> int:
 
 def _encode_page(
     coder: Coder, samples: Array, dtype: np.dtype, side: int, max_error: int, nodata: int | None
-) -> list[bytes]:
+) -> list[bytes | memoryview]:
     """The model and the tiles. Whatever coding would not shrink is stored as it is."""
     height, width, bands = samples.shape
     corners = list(itertools.product(range(0, height, side), range(0, width, side)))
@@ -72,7 +77,10 @@ def _encode_page(
         tables = map(choose_tables, counts)
         stored = pack_model([BandModel(*model[:3], *own) for model, own in zip(models, tables, strict=True)])
         streams = coder.encode_tiles(samples, side, rank_of, unpack_model(stored, bands, dtype))
-        parts = [stored, *(stream or plain(*corner) for stream, corner in zip(streams, corners, strict=True))]
+        parts: list[bytes | memoryview] = [
+            stored,
+            *(stream or plain(*corner) for stream, corner in zip(streams, corners, strict=True)),
+        ]
         if sum(map(len, parts)) < samples.nbytes:
             return parts
     return [b"", *itertools.starmap(plain, corners)]

@@ -1,4 +1,4 @@
-"""The numbers and tables that the CPU code shares with kernels.cu."""
+"""The numbers and tables that the CPU code shares with the CUDA kernels."""
 
 from typing import NamedTuple
 
@@ -35,6 +35,7 @@ AT_BUCKETS = AT_TABLES + CONTEXTS  # where they start in the model
 AT_LEVELS = AT_BUCKETS + 1
 BAND_WORDS = AT_LEVELS + 2
 
+NO_SAMPLE = -1  # in the encoder's records, for an idle lane
 BAD_CHECKSUM = 1
 BAD_STREAM = 2
 

@@ -1,4 +1,4 @@
-"""One band of one tile on the CPU. kernels.cu computes the same numbers.
+"""One band of one tile on the CPU. wavefront.cuh computes the same numbers.
 
 A sample is predicted from those to its left and above, so a row cannot be split. But a row can start once the row
 above is three columns ahead, so 32 rows advance together, one in each lane, and a lane then moves 32 rows
@@ -30,6 +30,7 @@ from unspool.codec.exact.layout import (
     LANES,
     LOWEST_STATE,
     MARGIN,
+    NO_SAMPLE,
     PLAIN_TOKENS,
     SLOT_BITS,
     TOKENS,
@@ -37,7 +38,6 @@ from unspool.codec.exact.layout import (
 from unspool.common.jit import jit
 
 READ_AHEAD = 2 * LANES + 2  # words that a step may read past the end of a damaged stream
-NO_SAMPLE = -1
 
 # Places in `work`. Ranks, errors and their running means have this step's lanes here, and earlier steps' before them.
 _STEP = LANES + 8  # The two rows above lane 0's lie just before it.

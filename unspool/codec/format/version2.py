@@ -58,7 +58,7 @@ class _Description(NamedTuple):
     shortest_tile: int
 
 
-def write(header: Header, tiles: Sequence[bytes], chunks: Iterable[tuple[bytes, bytes]] = ()) -> bytes:
+def write(header: Header, tiles: Sequence[bytes | memoryview], chunks: Iterable[tuple[bytes, bytes]] = ()) -> bytes:
     long_tiles = max(map(len, tiles)) > 0xFFFF
     description = _pack_description(header, long_tiles)
     entry = struct.Struct("<II" if long_tiles else "<HI")
