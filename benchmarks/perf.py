@@ -31,7 +31,7 @@ from tests.serving.files import infer, rows
 from unspool import Codec, SetupError
 from unspool.common.devices import resolve_device
 from unspool.serving.background import RunningServer, running_server
-from unspool.serving.launcher.repository import PUBLIC_MODELS, read_config
+from unspool.serving.launcher.configs import PUBLIC_MODELS, read_config
 
 TRANSPORTS = ("grpc", "http", "shared memory")
 

@@ -18,7 +18,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     args = make_parser().parse_args(arguments)
     try:
         secret = args.secret_file.read_text("utf-8-sig", "replace") if args.secret_file else None
-        options = {name: getattr(args, name) for name in ("timeout", "retries", "shared_memory", "tls", "ca_file")}
+        options = {
+            name: getattr(args, name) for name in ("timeout", "retries", "shared_memory", "tls", "ca_file", "prefix")
+        }
         with Client(args.url, secret=secret, **options) as client:
             args.run(client, args)
     except (InputError, ServerError, OSError) as error:
@@ -45,6 +47,7 @@ def connection_options(*, defaults: bool) -> argparse.ArgumentParser:
     add("--secret-file", None, type=Path, metavar="FILE", help="the server's secret (default: $UNSPOOL_SECRET)")
     add("--tls", False, action="store_true", help="use TLS for gRPC")
     add("--ca-file", None, type=Path, metavar="PEM", help="the certificate that signed the server's; implies --tls")
+    add("--prefix", "", help="the --prefix that the server's models were built with")
     return parser
 
 

@@ -18,6 +18,7 @@ from unspool_client.errors import InputError, TooLargeError
 from unspool_client.files import File, Source, groups, open_file, open_files
 from unspool_client.forks import PerProcess
 from unspool_client.transport import Arrays, connect
+from unspool_client.users_models import users_models
 
 MODELS = ("reconstruct", "compress", "decompress", "tiff_to_tensor", "video_frames", "inspect")
 
@@ -38,7 +39,7 @@ class FileInfo:
 class Status:
     ready: bool
     triton_version: str
-    models: tuple[str, ...]  # the public models that can be called
+    models: tuple[str, ...]  # Unspool's public models that can be called, then those that `predict` can call
 
 
 class Client:
@@ -57,6 +58,7 @@ class Client:
         secret: The server's shared secret. The default is the variable UNSPOOL_SECRET.
         tls: Use TLS for gRPC.
         ca_file: The PEM certificate that signed the server's, if the system does not trust it. It implies `tls`.
+        prefix: The `--prefix` that the server's models were built with. "unspool_" is found without being given.
     """
 
     def __init__(
@@ -69,6 +71,7 @@ class Client:
         secret: str | None = None,
         tls: bool = False,
         ca_file: str | os.PathLike[str] | None = None,
+        prefix: str = "",
     ) -> None:
         if not timeout > 0 or (retries or 0) < 0:
             raise InputError(f"timeout is {timeout} and retries is {retries}; give over 0 and at least 0.")
@@ -77,10 +80,10 @@ class Client:
             raise InputError("The secret must be one word of printable ASCII.")
         ca_path = None if ca_file is None else Path(ca_file)
         self._options = {"url": url, "timeout": timeout, "retries": retries, "shared_memory": shared_memory}
-        self._options |= {"secret": secret, "tls": tls, "ca_file": ca_path}
+        self._options |= {"secret": secret, "tls": tls, "ca_file": ca_path, "prefix": prefix}
         self._timeout = timeout
         self._connections = PerProcess(
-            lambda: connection.Connection(url, connect(url, tls, ca_path, secret), retries, shared_memory)
+            lambda: connection.Connection(url, connect(url, tls, ca_path, secret), retries, shared_memory, prefix)
         )
         self._connections.get()  # A wrong address shows now.
         self._close = weakref.finalize(self, close_own, self._connections)
@@ -106,7 +109,9 @@ class Client:
 
         def ask(seconds: float) -> Status:
             version = transport.version(seconds)
-            models = tuple(model for model in MODELS if transport.is_ready(model, seconds))
+            names = {model: self._connection.served_name(model, seconds) for model in MODELS}
+            own = [model for model, name in names.items() if transport.is_ready(name, seconds)]
+            models = (*own, *users_models(transport, names.values(), seconds))
             return Status(transport.is_ready(None, seconds), version, models)
 
         with self._connection.in_use():

@@ -6,9 +6,11 @@ import itertools
 import math
 import random
 import re
+import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 import numpy as np
@@ -25,16 +27,19 @@ MAX_MESSAGE_BYTES = 2**31 - 2**24
 SMALL_BYTES = 2**20
 # Enough to outlast a restart. A server that has never answered is more likely a wrong address, which should show soon.
 RETRIES, FIRST_RETRIES = 30, 4
+ASIDE = "unspool_"
 
 Result = TypeVar("Result")
 
 
 class Connection:
-    def __init__(self, url: str, transport: Transport, retries: int | None, shared_memory: bool) -> None:
+    def __init__(self, url: str, transport: Transport, retries: int | None, shared_memory: bool, prefix: str) -> None:
         self.url = url
         self.transport = transport
         self.retries = retries
         self.reached = False
+        self.prefix = prefix
+        self.served_names: dict[str, str] = {}
         self.workspaces = Workspaces(transport, shared_memory)
         self.lock = threading.Lock()
         self.calls, self.closed = 0, False
@@ -65,6 +70,13 @@ class Connection:
         self.workspaces.close()
         self.transport.close()
 
+    def served_name(self, model: str, seconds: float) -> str:
+        """What the server calls one of Unspool's models. It steps aside if a user's model has its name."""
+        if name := self.served_names.get(model):
+            return name
+        name = self.prefix + model
+        return ASIDE + name if self.transport.is_ready(ASIDE + name, seconds) else name
+
     def retrying(self, attempt: Callable[[float], Result], deadline: float) -> Result:
         """Call `attempt` with the seconds left. Every model is a pure function, so a repeat is always safe."""
         for failures in itertools.count():
@@ -90,21 +102,46 @@ class Connection:
 
     @contextlib.contextmanager
     def infer(
-        self, model: str, files: Sequence[File], inputs: Arrays, outputs: list[str], deadline: float, *, large: bool
+        self,
+        model: str,
+        files: Sequence[File],
+        inputs: Arrays,
+        outputs: list[str],
+        deadline: float,
+        *,
+        large: bool,
+        users: bool = False,
     ) -> Iterator[Arrays]:
-        """Yield the outputs, which are valid only inside the block. `large` says that the first may be huge."""
+        """Yield the outputs, which are valid only inside the block.
+
+        `large` says that the first may be huge, and `users` that the model is not one of Unspool's.
+        """
         inputs = inputs | {"length": np.array([[file.data.size] for file in files], np.int64)}
+
+        call = Call(model, inputs, outputs, {}, {}, secrets.token_hex(8))
+
+        def send() -> Arrays:
+            if users:
+                return self.send(call, files, deadline, large, workspace)
+            name = self.served_name(model, remaining(deadline))
+            try:
+                result = self.send(replace(call, model=name), files, deadline, large, workspace)
+            except BaseException:
+                self.served_names.pop(model, None)  # The server may have been started differently.
+                raise
+            self.served_names[model] = name
+            return result
 
         def attempt(_: float) -> Arrays:
             try:
-                return self.send(model, files, inputs, outputs, deadline, large, workspace)
+                return send()
             except (InputError, ServerError, BusyError):
                 raise
             except BaseException as error:
                 # The server may yet read or write the regions of a request that got no answer, so none is reused.
                 self.workspaces.retire(workspace)
                 if isinstance(error, LostRegionError):
-                    return self.send(model, files, inputs, outputs, deadline, large, workspace)
+                    return send()
                 raise
 
         with self.in_use(), self.workspaces.borrow() as workspace:
@@ -115,18 +152,12 @@ class Connection:
                 names = {f"input {row}": file.name for row, file in enumerate(files)}
                 error.args = (re.sub(r"\binput \d+\b", lambda row: names.get(row[0], row[0]), str(error)),)
                 raise
+            except ServerError as error:
+                error.args = (f"{error} (request id {call.id})",)
+                raise
             yield result
 
-    def send(
-        self,
-        model: str,
-        files: Sequence[File],
-        inputs: Arrays,
-        outputs: list[str],
-        deadline: float,
-        large: bool,
-        workspace: Workspace,
-    ) -> Arrays:
+    def send(self, call: Call, files: Sequence[File], deadline: float, large: bool, workspace: Workspace) -> Arrays:
         shape, regions = rows_shape(files), {}
         reserve = functools.partial(self.workspaces.reserve, workspace, seconds=lambda: remaining(deadline))
         if math.prod(shape) > SMALL_BYTES and reserve("input", math.prod(shape)):
@@ -137,20 +168,20 @@ class Connection:
         else:
             rows = as_rows(files)
 
-        def call(room: int, region: Region | None) -> Arrays:
-            shared = regions | ({outputs[0]: region} if region else {})
+        def offering(room: int, region: Region | None) -> Arrays:
+            shared = regions | ({call.outputs[0]: region} if region else {})
             parameters = {"max_result_bytes": room} if large else {}
-            request = Call(model, inputs | {"encoded": rows}, outputs, shared, parameters)
+            request = replace(call, inputs=call.inputs | {"encoded": rows}, regions=shared, parameters=parameters)
             return self.transport.infer(request, remaining(deadline))
 
         if not (large and self.workspaces.enabled):
-            return call(MAX_MESSAGE_BYTES, None)
+            return offering(MAX_MESSAGE_BYTES, None)
         # The server checks the room we offer against the files' headers, and says how much it needs. So a warm client
         # sends its files once, and a cold one pays no more than asking `inspect` first would cost.
         region = workspace.get("output")
         room = region.size if region else SMALL_BYTES
         try:
-            return call(room, region)
+            return offering(room, region)
         except TooLargeError as error:
             if error.allowed != room:
                 raise
@@ -162,7 +193,7 @@ class Connection:
                 ) from None
             needed = error.needed
         region = reserve("output", needed)
-        return call(region.size if region else MAX_MESSAGE_BYTES, region)
+        return offering(region.size if region else MAX_MESSAGE_BYTES, region)
 
 
 def remaining(deadline: float) -> float:

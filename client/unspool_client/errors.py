@@ -4,13 +4,24 @@
 class InputError(ValueError):
     """The input cannot be used. The message names the source, the cause and the remedy."""
 
+    code = "bad_input"
+
 
 class ServerError(RuntimeError):
-    """The server failed, through no fault of the input."""
+    """The server failed, through no fault of the input.
+
+    `code` is "out_of_memory", "setup", "no_such_model", "process_died" or "internal".
+    """
+
+    def __init__(self, message: str, code: str = "internal") -> None:
+        super().__init__(message)
+        self.code = code
 
 
 class TooLargeError(InputError):
     """The result does not fit in one response."""
+
+    code = "result_too_large"
 
     def __init__(self, message: str, needed: int = 1, allowed: int = 1) -> None:
         super().__init__(message)

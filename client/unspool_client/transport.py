@@ -2,9 +2,9 @@
 
 import json
 import re
+import urllib.parse
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from operator import attrgetter, itemgetter
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeAlias
@@ -39,9 +39,10 @@ Arrays: TypeAlias = dict[str, np.ndarray]
 class Call:
     model: str
     inputs: Arrays
-    outputs: list[str]
+    outputs: list[str]  # None named means all.
     regions: Mapping[str, Region]  # the tensors that lie in shared memory
     parameters: dict[str, int]
+    id: str = ""  # The server logs a failure under it.
 
     def tensors(self, protocol: ModuleType) -> dict[str, Any]:
         inputs, outputs = [], [protocol.InferRequestedOutput(name) for name in self.outputs]
@@ -54,20 +55,36 @@ class Call:
         for output in outputs:
             if region := self.regions.get(output.name()):
                 output.set_shared_memory(region.name, region.size)
-        return {"inputs": inputs, "outputs": outputs, "parameters": self.parameters or None}
+        return {
+            "inputs": inputs,
+            "outputs": outputs or None,
+            "parameters": self.parameters or None,
+            "request_id": self.id,
+        }
 
-    def arrays(self, result: Any, describe: Callable[[Any], tuple[Sequence[int], str]]) -> Arrays:
+    def arrays(self, result: Any, described: Mapping[str, tuple[Sequence[int], str]]) -> Arrays:
         def array(name: str) -> np.ndarray:
             if name not in self.regions:
                 return result.as_numpy(name)
-            shape, datatype = describe(result.get_output(name))
+            shape, datatype = described[name]
             return self.regions[name].view(tuple(shape), triton_to_np_dtype(datatype))
 
-        return {name: array(name) for name in self.outputs}
+        return {name: array(name) for name in described}
 
 
 def translate(status: str, message: str) -> Exception:
     message = re.sub(r"^(\[request id: [^]]*\] |in ensemble '[^']*', )+", "", message)
+    if coded := re.fullmatch(r"(.*) \[unspool:(\w+)(?: (\d+)>(\d+))?\]", message, re.DOTALL):
+        message, code, needed, allowed = coded.groups()
+        if needed:
+            return TooLargeError(message, int(needed), int(allowed))
+        kind = {"bad_input": InputError, "busy": BusyError}.get(code)
+        return kind(message) if kind else ServerError(message, code)
+    return translate_words(status, message)
+
+
+def translate_words(status: str, message: str) -> Exception:
+    """Triton's own errors have no code, and nor have those of Unspool 0.1.0."""
     if sizes := re.match(r"The result needs (\d+) bytes, over the \S+ limit of (\d+)", message):
         return TooLargeError(message, int(sizes[1]), int(sizes[2]))
     if sizes := re.search(r"\((\d+) bytes\) should be at least (\d+) bytes", message):
@@ -79,21 +96,25 @@ def translate(status: str, message: str) -> Exception:
             "The server refused access. Give its secret (secret= or UNSPOOL_SECRET), and use gRPC if it has TLS."
         )
     if "unknown model" in message and "is not found" in message:
-        return ServerError(f"{message}. Add it to the server's --models.")
+        return ServerError(f"{message}. Check the server's --models, --extra-models and --prefix.", "no_such_model")
+    if re.search("unexpected inference input|^expected number of inputs", message):
+        return InputError(f"{message} The server may be older than this client, and lack an option that was given.")
     if status == "DEADLINE_EXCEEDED":
         return TimeoutError(message)
     if "Too many requests are waiting" in message:
         return BusyError(message)
     # Not retried, because this request may be what killed it.
     if "Stub process" in message:
-        return ServerError(f"{message} A model's process died, and the server is restarting. See its log.")
+        return ServerError(
+            f"{message} A model's process died, and the server is restarting. See its log.", "process_died"
+        )
     # The last two come from a server that is stopping.
     if status in ("UNAVAILABLE", "CANCELLED") or re.search("unknown model|Server is stopping", message):
         return ConnectionError(message)
     # The native DALI backend does not mark a damaged file as the caller's fault.
     if status == "INVALID_ARGUMENT" or "Failed to decode sample" in message:
         return InputError(message)
-    return ServerError(message)
+    return ServerError(message, "out_of_memory" if "ran out of memory" in message else "internal")
 
 
 class GrpcTransport:
@@ -114,7 +135,7 @@ class GrpcTransport:
 
     def infer(self, call: Call, timeout: float) -> Arrays:
         result = self.send(self.client.infer, timeout, call.model, **call.tensors(tritonclient.grpc))
-        return call.arrays(result, attrgetter("shape", "datatype"))
+        return call.arrays(result, {each.name: (each.shape, each.datatype) for each in result.get_response().outputs})
 
     def version(self, timeout: float) -> str:
         return self.send(self.client.get_server_metadata, timeout).version
@@ -123,6 +144,13 @@ class GrpcTransport:
         if model is None:
             return self.send(self.client.is_server_ready, timeout)
         return self.send(self.client.is_model_ready, timeout, model)
+
+    def model_names(self, timeout: float) -> list[str]:
+        # From the statistics, because `unspool serve` closes the API that lists the repository.
+        return [model.name for model in self.send(self.client.get_inference_statistics, timeout).model_stats]
+
+    def config(self, model: str, timeout: float) -> dict[str, Any]:
+        return self.send(self.client.get_model_config, timeout, model, as_json=True)["config"]
 
     def register(self, region: Region, timeout: float) -> None:
         self.send(self.client.register_system_shared_memory, timeout, region.name, region.key, region.size)
@@ -169,15 +197,22 @@ class HttpTransport:
         messages, length_header = tritonclient.http.InferenceServerClient, "Inference-Header-Content-Length"
         body, json_size = messages.generate_request_body(**call.tensors(tritonclient.http))
         headers = {} if json_size is None else {length_header: str(json_size)}
-        response = self.send(f"/models/{call.model}/infer", timeout, body, **headers)
+        response = self.send(f"{model_path(call.model)}/infer", timeout, body, **headers)
         result = messages.parse_response_body(response.data, header_length=response.headers.get(length_header))
-        return call.arrays(result, itemgetter("shape", "datatype"))
+        found = result.get_response()["outputs"]
+        return call.arrays(result, {each["name"]: (each["shape"], each["datatype"]) for each in found})
 
     def version(self, timeout: float) -> str:
         return json.loads(self.send("", timeout).data)["version"]
 
     def is_ready(self, model: str | None, timeout: float) -> bool:
-        return self.request("/health/ready" if model is None else f"/models/{model}/ready", timeout).status == 200
+        return self.request("/health/ready" if model is None else f"{model_path(model)}/ready", timeout).status == 200
+
+    def model_names(self, timeout: float) -> list[str]:
+        return [model["name"] for model in json.loads(self.send("/models/stats", timeout).data)["model_stats"]]
+
+    def config(self, model: str, timeout: float) -> dict[str, Any]:
+        return json.loads(self.send(f"{model_path(model)}/config", timeout).data)
 
     def register(self, region: Region, timeout: float) -> None:
         body = json.dumps({"key": region.key, "offset": 0, "byte_size": region.size}).encode()
@@ -188,6 +223,10 @@ class HttpTransport:
 
     def close(self) -> None:
         self.pool.clear()
+
+
+def model_path(model: str) -> str:
+    return f"/models/{urllib.parse.quote(model, safe='')}"
 
 
 Transport: TypeAlias = GrpcTransport | HttpTransport

@@ -11,6 +11,7 @@ from PIL import Image
 from tritonclient.utils import np_to_triton_dtype
 
 from unspool.serving.handlers.request import Request
+from unspool.serving.local_http import ask_server
 
 
 def picture(height=70, width=100, bands=3, dtype=np.uint16, seed=0):
@@ -87,6 +88,20 @@ def statistics(triton, model):
         earlier = found
         time.sleep(0.2)
     return found
+
+
+def counter(server, name, **labels):
+    lines = ask_server(f"127.0.0.1:{server.ports[2]}", "/metrics").splitlines()
+    pieces = [name + "{", *(f'{label}="{value}"' for label, value in labels.items())]
+    (line,) = [line for line in lines if all(piece in line for piece in pieces)]
+    return float(line.split()[-1])
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 90
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
 
 
 def levels_apart(first, second):

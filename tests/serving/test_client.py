@@ -8,11 +8,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.serving.files import levels_apart, picture, statistics, tiff
+from tests.serving.files import counter, levels_apart, picture, statistics, tiff
 from tests.video.clips import encode, numbers
 from unspool.images import read_image
 from unspool.serving.background import free_ports
-from unspool_client import AsyncClient, Client, InputError, cli, connection
+from unspool_client import AsyncClient, Client, InputError, ServerError, cli, connection
+from unspool_client.errors import BusyError, TooLargeError
+from unspool_client.transport import translate
 
 
 def regions(triton):
@@ -173,3 +175,40 @@ def test_a_result_over_2_gib_arrives_whole(server):
     np.testing.assert_allclose(
         tensor[..., 2::199, :], as_tensor(*(each[2::199] for each in originals)) * 257, atol=1e-6
     )
+
+
+@pytest.mark.parametrize(
+    ("status", "message", "kind", "code"),
+    [
+        ("INVALID_ARGUMENT", "a has 'Too many requests are waiting' [unspool:bad_input]", InputError, "bad_input"),
+        ("INTERNAL", "in ensemble 'a', unknown model\nis not found [unspool:setup]", ServerError, "setup"),
+        ("UNAVAILABLE", "Later. [unspool:busy]", BusyError, None),
+        ("INVALID_ARGUMENT", "Too big. [unspool:result_too_large 9>4]", TooLargeError, "result_too_large"),
+        # Version 0.1.0 sends no code.
+        ("INVALID_ARGUMENT", "input 0 is empty.", InputError, "bad_input"),
+        ("INTERNAL", "The server ran out of memory (a).", ServerError, "out_of_memory"),
+        ("UNAVAILABLE", "Too many requests are waiting.", BusyError, None),
+        (
+            "INVALID_ARGUMENT",
+            "The result needs 9 bytes, over the server's limit of 4.",
+            TooLargeError,
+            "result_too_large",
+        ),
+    ],
+)
+def test_errors_are_told_apart_by_their_code_or_else_their_words(status, message, kind, code):
+    error = translate(status, message)
+    assert (type(error), getattr(error, "code", None)) == (kind, code)
+    assert "unspool:" not in str(error)
+    assert kind is not TooLargeError or (error.needed, error.allowed) == (9, 4)
+
+
+def test_decoded_bytes_and_pixels_are_counted(server):
+    def totals():
+        names = ("unspool_decoded_bytes_total", "unspool_decoded_pixels_total")
+        return np.array([counter(server, name, model="tiff_to_tensor") for name in names])
+
+    before, file = totals(), tiff(picture())
+    with Client(server.grpc) as client:
+        client.read_tiffs([file, file])
+    assert (totals() - before).tolist() == [2 * len(file), 2 * 70 * 100]

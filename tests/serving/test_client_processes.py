@@ -9,14 +9,14 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from tests.serving.files import picture, tiff
+from benchmarks.serving_memory import processes
+from tests.serving.files import picture, tiff, wait_until
 from unspool_client import AsyncClient, Client, ForkError, InputError
 from unspool_client.files import as_rows, open_file
 
@@ -34,13 +34,6 @@ def reads(client, level):
 
 def regions(triton):
     return set(triton.get_system_shared_memory_status().regions)
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def exit_codes(*works):
@@ -127,8 +120,6 @@ def test_the_server_takes_back_a_killed_client_s_regions_and_no_others(server, t
 
 @pytest.mark.parametrize("protocol", ["grpc", "http"])
 def test_no_region_outlasts_a_call_that_timed_out(server, triton, protocol, monkeypatch):
-    from benchmarks.serving_memory import processes
-
     monkeypatch.setattr("unspool_client.workspaces.CLOSING_SECONDS", 0)
     (model,) = [process for process in processes(server) if "tiff_to_tensor_0_0" in process.cmdline()]
     with Client(getattr(server, protocol)) as client:

@@ -9,8 +9,8 @@ from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2 as schema
 
 from unspool.codec import load_checkpoint
+from unspool.serving.launcher.configs import PUBLIC_MODELS, read_config, source_repository
 from unspool.serving.launcher.engine_files import trtexec_arguments
-from unspool.serving.launcher.repository import PUBLIC_MODELS, read_config, source_repository
 
 MODELS = sorted(folder.name for folder in source_repository().iterdir())
 TENSORRT_TYPES = {f"TYPE_{name}" for name in ("FP32", "FP16", "BF16", "INT8", "UINT8", "INT32", "INT64", "BOOL")}

@@ -11,7 +11,7 @@ from unspool.common.errors import InputError
 
 UNITS = {"": 1, "B": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9, "KIB": 2**10, "MIB": 2**20, "GIB": 2**30}
 # The options of `serve` that it passes on to `build`.
-BUILD_OPTIONS = ("device", "checkpoint", "models", "instances", "max_queue", "max_result")
+BUILD_OPTIONS = ("device", "checkpoint", "models", "instances", "max_queue", "max_result", "prefix")
 
 
 def add_commands(subparsers: Any) -> None:
@@ -19,6 +19,8 @@ def add_commands(subparsers: Any) -> None:
     build = subparsers.add_parser("build", help=summary, description=summary)
     build.add_argument("--output", type=Path, default=Path("build/model_repository"), help="default: %(default)s")
     build.add_argument("--native", action="store_true", help="build for the official container's backends")
+    build.add_argument("--force", action="store_true", help="replace built files even if they have been edited since")
+    build.add_argument("--pin-imports", action="store_true", help=argparse.SUPPRESS)  # for `serve`
     add_build_options(build)
     build.set_defaults(run=run_build)
 
@@ -38,10 +40,7 @@ def add_commands(subparsers: Any) -> None:
         help="let clients on this machine pass tensors through /dev/shm (default: only if --host is loopback)",
     )
     add = serve.add_argument_group("Triton").add_argument
-    add("--extra-models", type=Path, action="append", default=[], metavar="DIR", help="serve this repository too")
-    add(
-        "--gpu-pool", type=pool_size, default="1.9GB", metavar="SIZE", help="for tensors between steps (default: 1.9GB)"
-    )
+    add("--gpu-pool", type=pool_size, metavar="SIZE", help="for tensors between steps (default: what the models need)")
     add("--pinned-pool", type=byte_size, default="256MiB", metavar="SIZE", help="for host transfers (default: 256MiB)")
     add("--drain-seconds", type=whole_number(0), default=2, metavar="N", help="to finish requests in (default: 2)")
     add("--tritonserver", type=Path, metavar="PATH", help="run this Triton (26.04 or later) with its native backends")
@@ -55,6 +54,8 @@ def add_build_options(parser: argparse.ArgumentParser) -> None:
     add("--device", choices=("auto", "cpu", "gpu"), default="auto", help="default: the GPU if there is one")
     add("--checkpoint", type=Path, metavar="DIR", help="the codec to use (default: the shipped one)")
     add("--models", metavar="A,B", help="only these public models; each one costs a process or more (default: all)")
+    add("--extra-models", type=Path, action="append", default=[], metavar="DIR", help="a repository of your own models")
+    add("--prefix", help="put this before the names of Unspool's models, such as unspool_")
     add("--instances", metavar="A=N,B=N", help="how many processes run a model on each GPU, or on the CPU")
     add("--max-queue", type=whole_number(1), metavar="N", help="requests that may wait for a model; more are refused")
     add("--max-result", type=byte_size, metavar="SIZE", help="the largest result of one request (default: 8GiB)")
@@ -84,7 +85,7 @@ def pool_size(text: str) -> int:
 
 
 def chosen_models(text: str | None) -> tuple[str, ...]:
-    from unspool.serving.launcher.repository import PUBLIC_MODELS
+    from unspool.serving.launcher.configs import PUBLIC_MODELS
 
     names = PUBLIC_MODELS if text is None else tuple(name.strip() for name in text.split(","))
     if unknown := [name for name in names if name not in PUBLIC_MODELS]:
@@ -102,10 +103,22 @@ def instance_counts(text: str | None) -> dict[str, int]:
     return counts
 
 
+def extra_repositories(folders: list[Path]) -> list[Path]:
+    for folder in folders:
+        if not folder.is_dir():
+            raise InputError(f"--extra-models is {folder}, which is not a folder. Give a Triton model repository.")
+        if (folder / "config.pbtxt").exists():
+            raise InputError(f"--extra-models is {folder}, which is one model. Give the folder that holds it.")
+    return list(dict.fromkeys(folder.resolve() for folder in folders))
+
+
 def run_build(args: argparse.Namespace) -> None:
     from unspool.common.devices import resolve_device
+    from unspool.serving.launcher.configs import check_model_name
     from unspool.serving.launcher.repository import BuildOptions, build_repository
 
+    if args.prefix:
+        check_model_name(args.prefix, "--prefix")
     options = BuildOptions(
         device=resolve_device(args.device),
         checkpoint=args.checkpoint,
@@ -114,6 +127,10 @@ def run_build(args: argparse.Namespace) -> None:
         native=args.native,
         max_queue=args.max_queue,
         max_result=args.max_result,
+        prefix=args.prefix or "",
+        extra_repositories=tuple(extra_repositories(args.extra_models)),
+        force=args.force,
+        pin_imports=args.pin_imports,
     )
     build_repository(args.output, options)
     print(f"Built the repository for the {options.device.upper()} in {args.output}")
@@ -126,9 +143,6 @@ def run_serve(args: argparse.Namespace) -> None:
 
     if bool(args.tls_cert) != bool(args.tls_key):
         raise InputError("TLS needs both --tls-cert and --tls-key.")
-    for folder in args.extra_models:
-        if not folder.is_dir():
-            raise InputError(f"--extra-models is {folder}, which is not a folder. Give a Triton model repository.")
     args.device = resolve_device(args.device)
     host = resolve_host(args.host)
     access = Access(
@@ -144,8 +158,8 @@ def run_serve(args: argparse.Namespace) -> None:
         ServeOptions(
             device=args.device,
             access=access,
-            build_arguments=build_arguments + ["--native"] * bool(args.tritonserver),
-            extra_repositories=[folder.resolve() for folder in args.extra_models],
+            build_arguments=[*build_arguments, "--native" if args.tritonserver else "--pin-imports"],
+            extra_repositories=extra_repositories(args.extra_models),
             tritonserver=args.tritonserver,
             gpu_pool=args.gpu_pool,
             pinned_pool=args.pinned_pool,

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import triton_python_backend_utils as triton
-from nvidia.dali import Pipeline, types
+from nvidia.dali import Pipeline, backend, types
 from nvidia.dali.tensors import TensorListGPU
 
 from unspool.common.devices import Array, to_host
@@ -16,15 +16,17 @@ from unspool.serving.backends.dali_inputs import external_sources
 from unspool.serving.backends.graph import model_file, refuse_optional_inputs
 from unspool.serving.handlers.handler import Answers, Handler, Outputs, attempt
 from unspool.serving.handlers.request import Request
-from unspool.serving.launcher.repository import check_model_path
+from unspool.serving.launcher.configs import check_model_path
 from unspool.serving.models.base import Model
+
+LARGE_OUTPUT_BYTES = 2**25
 
 
 class TritonPythonModel(Model):
-    takes_files = False
+    takes_files, trims_context = False, False
 
     def load(self) -> Handler:
-        path = model_file(self, "model.dali")
+        path = model_file(self.folder, self.config, "model.dali")
         check_model_path(path)
         refuse_optional_inputs(self.config)
         serialized = path.read_bytes()
@@ -43,7 +45,8 @@ class TritonPythonModel(Model):
 
     def check_tensor(self, tensor: dict[str, Any], dtype: Any, rank: int | None) -> None:
         name, listed = tensor["name"], tensor["data_type"]
-        sample_rank = len(tensor["dims"]) - (self.config["max_batch_size"] == 0)
+        dims = tensor["reshape"].get("shape", []) if "reshape" in tensor else tensor["dims"]
+        sample_rank = len(dims) - (self.config["max_batch_size"] == 0)
         if sample_rank < 1 or rank not in (None, sample_rank):
             raise SetupError(f"{name!r} has {sample_rank} axes after the batch in the config, {rank} in the pipeline.")
         if listed in ("TYPE_STRING", "TYPE_BF16"):
@@ -74,7 +77,14 @@ class PipelineRunner(Handler):
         )
         if model.device == "cpu" and self.pipeline.device_id is not None:
             raise SetupError("A KIND_CPU instance needs a pipeline serialized with device_id=None.")
-        self.holds_outputs = False
+        self.holds_outputs, self.has_grown = False, False
+
+    def rest(self) -> None:
+        """The executor keeps every operator's largest output, so only a new pipeline gives that memory back."""
+        if self.has_grown:
+            self.start()
+            if self.model.device == "gpu":
+                backend.ReleaseUnusedMemory()
 
     def answer_all(self, requests: Sequence[Request]) -> Answers:
         """As in the native backend, the requests are one batch, and one bad sample fails them all."""
@@ -122,4 +132,5 @@ class PipelineRunner(Handler):
                 # The native backend would answer with misaligned values.
                 raise InputError(f"The samples of {name!r} differ in shape. Pad them, or send one in each request.")
             outputs[name] = arrays[0][None] if len(arrays) == 1 else np.stack(arrays)
+        self.has_grown |= sum(array.nbytes for array in outputs.values()) > LARGE_OUTPUT_BYTES
         return outputs

@@ -1,12 +1,9 @@
 """`backend: "tensorrt"`: runs `model.plan`."""
 
-from typing import Any
-
-from unspool.common.devices import array_module
 from unspool.common.errors import InputError, SetupError
 from unspool.serving.backends.graph import check_signature, model_file
+from unspool.serving.handlers.graph import GraphRunner
 from unspool.serving.handlers.handler import Handler, Outputs
-from unspool.serving.handlers.request import Request
 from unspool.serving.models.base import Model
 
 
@@ -18,22 +15,15 @@ class TritonPythonModel(Model):
             raise SetupError("The tensorrt backend loads only KIND_GPU instances. Add a configs/cpu.pbtxt for the CPU.")
         from unspool.common.engines import Engine
 
-        engine = Engine(model_file(self, "model.plan"))
-        check_signature(self.config, engine.inputs, engine.outputs)
-        runner = EngineRunner(engine)
-        for name, (_, largest) in runner.limits.items():
+        self.engine = Engine(model_file(self.folder, self.config, "model.plan"))
+        check_signature(self.config, self.engine.inputs, self.engine.outputs)
+        self.limits = {name: self.engine.shape_limits(name) for name in self.engine.inputs}
+        for name, (_, largest) in self.limits.items():
             if self.config["max_batch_size"] > largest[0]:
                 raise SetupError(f"max_batch_size exceeds the engine's largest batch for {name!r}, {largest[0]}.")
-        return runner
+        return GraphRunner(self.run, "gpu", self.config["max_batch_size"] > 0)
 
-
-class EngineRunner(Handler):
-    def __init__(self, engine: Any) -> None:
-        self.engine = engine
-        self.limits = {name: engine.shape_limits(name) for name in engine.inputs}
-
-    def answer(self, request: Request) -> Outputs:
-        inputs = {name: array_module("gpu").asarray(request.options[name]) for name in self.limits}
+    def run(self, inputs: Outputs) -> Outputs:
         for name, (smallest, largest) in self.limits.items():
             shape = inputs[name].shape
             if not all(low <= size <= high for low, size, high in zip(smallest, shape, largest, strict=True)):

@@ -21,7 +21,9 @@ class Compress(Handler):
 
     def answer(self, request: Request) -> Outputs:
         (data,), (name,), quality = request.files, request.names, chosen_quality(request)
-        return {"bitstream": np.frombuffer(self.codec.encode(read_image(data, name), quality), np.uint8)[None]}
+        image = read_image(data, name)
+        request.decoded_pixels = image.shape[0] * image.shape[1]
+        return {"bitstream": np.frombuffer(self.codec.encode(image, quality), np.uint8)[None]}
 
 
 def chosen_quality(request: Request) -> float:

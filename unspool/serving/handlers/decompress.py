@@ -34,6 +34,7 @@ class Decompress(MergingHandler[DecompressJob]):
             check_size(*shapes[-1], name)
         size = padded_size(shapes) * sum(t.itemsize for name, t in IMAGE_OUTPUTS.items() if name in request.wanted)
         request.check_result_size(size)
+        request.decoded_pixels = sum(height * width for height, width, _ in shapes)
         return DecompressJob(request, size, regions, shapes)
 
     def run(self, jobs: list[DecompressJob]) -> list[list[Array]]:

@@ -28,6 +28,9 @@ class Handler:
         for request in requests:
             yield request, attempt(self.answer, request)
 
+    def rest(self) -> None:
+        """No request has come for a while, so what was kept for the next one can go."""
+
 
 @dataclass
 class Job:

@@ -21,7 +21,9 @@ class Validate(Handler):
 
     def answer(self, request: Request) -> Outputs:
         (data,), (name,), quality = request.files, request.names, chosen_quality(request)
-        request.check_result_size(4 * math.prod(describe_image(data, name).shape))
+        shape = describe_image(data, name).shape
+        request.check_result_size(4 * math.prod(shape))
+        request.decoded_pixels = shape[0] * shape[1]
         file, dtype = for_dali(data, name)
         return {
             "file": np.frombuffer(file, np.uint8)[None],

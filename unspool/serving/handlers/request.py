@@ -11,6 +11,13 @@ from unspool.common.errors import InputError
 from unspool.common.limits import check_limit
 
 
+class TooLargeError(InputError):
+    def __init__(self, needed: int, allowed: int, whose: str, remedy: str) -> None:
+        # Clients of version 0.1.0 read these words.
+        super().__init__(f"The result needs {needed} bytes, over the {whose} limit of {allowed}. {remedy}")
+        self.needed, self.allowed = needed, allowed
+
+
 @dataclass(eq=False)
 class Request:
     files: Sequence[np.ndarray]
@@ -18,6 +25,7 @@ class Request:
     options: Mapping[str, Array] = field(default_factory=dict)  # the other inputs, with a row for each file
     server_limit: int | None = None  # on the result's bytes
     caller_limit: int | None = None
+    decoded_pixels: int = 0  # The handler sets it, for the metrics.
 
     @property
     def names(self) -> list[str]:
@@ -41,17 +49,11 @@ class Request:
 
     def check_result_size(self, size: int) -> None:
         """Refuse, before any decoding, a result that is larger than the server allows or the caller has room for."""
-        # The client reads the first two figures of these messages.
         if self.server_limit is not None and size > self.server_limit:
-            raise InputError(
-                f"The result needs {size} bytes, over the server's limit of {self.server_limit}. "
-                "Ask for fewer files or a smaller region, or raise --max-result."
-            )
+            remedy = "Ask for fewer files or a smaller region, or raise --max-result."
+            raise TooLargeError(size, self.server_limit, "server's", remedy)
         if self.caller_limit is not None and size > self.caller_limit:
-            raise InputError(
-                f"The result needs {size} bytes, over the request's limit of {self.caller_limit}. "
-                "Ask for less at a time."
-            )
+            raise TooLargeError(size, self.caller_limit, "request's", "Ask for less at a time.")
 
 
 def unpack_files(encoded: np.ndarray, length: np.ndarray | None) -> list[np.ndarray]:

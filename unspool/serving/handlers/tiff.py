@@ -33,6 +33,7 @@ class TiffToTensor(Handler):
         wanted = {name: dtype for name, dtype in OUTPUTS.items() if name in request.wanted}
         sample_bytes = sum(np.dtype(dtype).itemsize for dtype in wanted.values())
         request.check_result_size(len(files) * math.prod(shapes[0]) * sample_bytes)
+        request.decoded_pixels = len(files) * math.prod(shapes[0][1:])
 
         def read(dtype: Any) -> Any:
             parts = []

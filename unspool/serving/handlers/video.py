@@ -64,6 +64,7 @@ class VideoFrames(Handler):
 
     def read(self, job: VideoJob) -> Outputs:
         frames = read_frames(job.request.files, device=self.device, **job.options)
+        job.request.decoded_pixels = sum(clip.size // 3 for clip in frames)
         padded = pad(self.xp, frames)
         return {
             "frames": padded if padded.size else np.zeros((len(frames), 1, *padded.shape[2:]), np.uint8),

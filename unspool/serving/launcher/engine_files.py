@@ -1,6 +1,7 @@
-"""Building the synthesis network's engine file with the TensorRT that will load it."""
+"""Building engine files with the TensorRT that will load them."""
 
 import functools
+import hashlib
 import importlib.util
 import shutil
 import subprocess
@@ -10,44 +11,71 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import onnx
+
 from unspool.codec.learned.synthesis import shapes
 from unspool.common.cache import cached_file
 from unspool.common.devices import Device, array_module
 from unspool.common.errors import SetupError
+from unspool.common.runtimes import Profile, cached_plan
+from unspool.serving.onnx_graphs import graph_tensors
+
+TRTEXEC_FOLDERS = "/usr/src/tensorrt/bin:/opt/tensorrt/bin"
 
 
 def synthesis_engine_file(checkpoint: Any, native: bool) -> Path:
-    """The native backend loads only engine files from its own TensorRT, the one that trtexec beside it links."""
-    if not native:
-        return shapes.synthesis_plan(checkpoint)
-    trtexec = shutil.which("trtexec") or shutil.which("trtexec", path="/usr/src/tensorrt/bin:/opt/tensorrt/bin")
-    if trtexec is None:
-        if importlib.util.find_spec("tensorrt") and not importlib.util.find_spec("tensorrt_rtx"):
-            return shapes.synthesis_plan(checkpoint)
-        raise SetupError("Triton's TensorRT backend loads only its own TensorRT's engines. Put that trtexec on PATH.")
-    arguments = trtexec_arguments(shapes.synthesis_profile(checkpoint))
+    return engine_file(checkpoint.synthesis_path, shapes.synthesis_profile(checkpoint), native)
 
+
+def network_engine_file(graph: Path, config: Any, native: bool) -> Path:
+    """For a network that `unspool add-model` described: only its batch may vary."""
+    batches = [(1,), *[(config.max_batch_size,)] * 2] if config.max_batch_size else [()] * 3
+    profile: Any = {tensor.name: tuple((*batch, *tensor.dims) for batch in batches) for tensor in config.input}
+    try:
+        return engine_file(graph, profile, native)
+    except SetupError as error:
+        remedy = f"To run it with ONNX Runtime instead, delete {graph.parents[1] / 'configs' / 'gpu.pbtxt'}."
+        raise SetupError(f"{graph}: {error} {remedy}") from error
+
+
+def engine_file(graph: Path, profile: Profile, native: bool) -> Path:
+    """The native backend loads only engine files from its own TensorRT, the one that trtexec beside it links."""
+    if native:
+        if trtexec := shutil.which("trtexec") or shutil.which("trtexec", path=TRTEXEC_FOLDERS):
+            # It refuses to be told the shape of an input that the graph fixes.
+            inputs, _ = graph_tensors(onnx.load(graph, load_external_data=False))
+            free = {name: sizes for name, sizes in profile.items() if -1 in inputs[name][1]}
+            return built_by_trtexec(trtexec, graph, trtexec_arguments(free))
+        if not importlib.util.find_spec("tensorrt"):
+            raise SetupError(
+                "Triton's TensorRT backend loads only its own TensorRT's engines. Put that trtexec on PATH."
+            )
+    return cached_plan(graph.read_bytes(), profile)
+
+
+def built_by_trtexec(trtexec: str, graph: Path, arguments: list[str]) -> Path:
     def build() -> bytes:
         with tempfile.TemporaryDirectory() as folder:
-            engine_file = Path(folder, "model.plan")
-            command = [trtexec, f"--onnx={checkpoint.synthesis_path}", f"--saveEngine={engine_file}", *arguments]
+            built = Path(folder, "model.plan")
+            command = [trtexec, f"--onnx={graph}", f"--saveEngine={built}", *arguments]
             run = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
             if run.returncode:
-                raise SetupError(f"trtexec could not build the decoder. Its last words:\n{run.stdout[-2000:]}")
-            return engine_file.read_bytes()
+                raise SetupError(f"trtexec could not build an engine. Its last words:\n{run.stdout[-2000:]}")
+            return built.read_bytes()
 
     # The first line of trtexec's help holds TensorRT's version and build number.
     banner = subprocess.run([trtexec, "--help"], capture_output=True, text=True).stdout.partition("\n")[0]
     gpu = array_module("gpu").cuda.runtime.getDeviceProperties(0)["name"].decode()
-    return cached_file(["trtexec", checkpoint.identity, banner, gpu, *arguments], ".plan", build)
+    digest = hashlib.sha256(graph.read_bytes()).hexdigest()
+    return cached_file(["trtexec", digest, banner, gpu, *arguments], ".plan", build)
 
 
 def trtexec_arguments(profile: Mapping[str, Sequence[Sequence[int]]]) -> list[str]:
-    shapes = [
+    ranges = [
         f"--{kind}Shapes=" + ",".join(f"{name}:{'x'.join(map(str, sizes[index]))}" for name, sizes in profile.items())
         for index, kind in enumerate(("min", "opt", "max"))
     ]
-    return ["--stronglyTyped", "--skipInference", *shapes]
+    return ["--stronglyTyped", "--skipInference", *(ranges if profile else [])]
 
 
 @functools.cache

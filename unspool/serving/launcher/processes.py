@@ -5,12 +5,14 @@ import ctypes
 import os
 import signal
 import subprocess
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
 PR_SET_PDEATHSIG = 1
+UNLOADING_SECONDS = 3
 # If this process is killed, its `finally` never runs, and Triton's stubs can hang on with their GPU memory. So a shell
 # in the child's process group waits for our end of a pipe to close, and then does the same clean-up.
 WITH_JANITOR = """
@@ -55,15 +57,31 @@ def child(
                 segment.unlink(missing_ok=True)
 
 
-def is_alive(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
+class ModelProcesses:
+    """Triton's children. It collects one that it has unloaded at once, and leaves one that died as a zombie."""
+
+    def __init__(self, triton: int, may_unload: bool) -> None:
+        self.triton, self.may_unload = triton, may_unload
+        self.at_start = [process for process in self.children() if status(process) != psutil.STATUS_ZOMBIE]
+        self.zombie_since: dict[psutil.Process, float] = {}
+
+    def children(self) -> list[psutil.Process]:
+        try:
+            return psutil.Process(self.triton).children()
+        except psutil.NoSuchProcess:
+            return []
+
+    def one_died(self) -> bool:
+        if not self.may_unload:
+            return any(status(process) in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD) for process in self.at_start)
+        now = time.monotonic()
+        zombies = [process for process in self.children() if status(process) == psutil.STATUS_ZOMBIE]
+        self.zombie_since = {process: self.zombie_since.get(process, now) for process in zombies}
+        return any(now - since > UNLOADING_SECONDS for since in self.zombie_since.values())
 
 
-def living_children(parent: int) -> list[psutil.Process]:
+def status(process: psutil.Process) -> str:
     try:
-        return list(filter(is_alive, psutil.Process(parent).children()))
+        return process.status() if process.is_running() else psutil.STATUS_DEAD
     except psutil.NoSuchProcess:
-        return []
+        return psutil.STATUS_DEAD

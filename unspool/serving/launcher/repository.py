@@ -1,22 +1,25 @@
 """Turning the model repository into one that Triton can load on this machine."""
 
-import re
 import shutil
+import sys
 import tempfile
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from google.protobuf import text_format
-from tritonclient.grpc.model_config_pb2 import ModelConfig, ModelInstanceGroup
+from tritonclient.grpc.model_config_pb2 import ModelInstanceGroup
 
 from unspool.common.devices import Device
-from unspool.common.errors import InputError, SetupError
+from unspool.common.errors import InputError
 from unspool.common.limits import limit
+from unspool.serving.launcher import wheel
+from unspool.serving.launcher.configs import check_model_path, read_config, source_repository, write_config
+from unspool.serving.launcher.extra_models import ExtraModels
+from unspool.serving.launcher.installing import check_output, install
 
-PUBLIC_MODELS = ("reconstruct", "compress", "decompress", "tiff_to_tensor", "video_frames", "inspect")
-# Marks a folder as ours, so that building again may replace it.
-MARKER = ".unspool-build"
+# One of our models gets this before its name if a user's model has that name. The client looks there first.
+ASIDE = "unspool_"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,28 +31,10 @@ class BuildOptions:
     native: bool  # for Triton's native backends, not the wheel's
     max_queue: int | None
     max_result: int | None
-
-
-def source_repository() -> Path:
-    """A wheel carries the repository inside the package; a checkout has it beside the package."""
-    package = Path(__file__).parents[2]
-    inside = package / "model_repository"
-    return inside if inside.is_dir() else package.parent / "model_repository"
-
-
-def read_config(name: str, device: Device) -> Any:
-    folder = source_repository() / name
-    special = folder / "configs" / f"{device}.pbtxt"
-    return text_format.Parse((special if special.exists() else folder / "config.pbtxt").read_text(), ModelConfig())
-
-
-def check_model_path(path: Path) -> None:
-    """The DALI backend refuses other characters, and the Python backend hands the path to a shell."""
-    if not re.fullmatch(r"[A-Za-z0-9_./-]+", str(path)) or ".." in str(path):
-        raise SetupError(
-            f"Triton cannot load from {path}: the path may hold only letters, digits and _ . - /. "
-            "Choose another --output, or set TMPDIR."
-        )
+    prefix: str = ""
+    extra_repositories: tuple[Path, ...] = ()
+    force: bool = False
+    pin_imports: bool = False  # to the packages that this process sees
 
 
 def with_members(models: tuple[str, ...], device: Device) -> list[str]:
@@ -65,38 +50,85 @@ def with_members(models: tuple[str, ...], device: Device) -> list[str]:
 
 def build_repository(output: Path, options: BuildOptions) -> None:
     output = output.resolve()
-    if output.exists() and not (output / MARKER).exists() and (output.is_file() or any(output.iterdir())):
-        raise InputError(f"{output} exists and was not made by `unspool build`. Choose a new or empty folder.")
-    names = with_members(options.models, options.device)
-    countable = [name for name in names if read_config(name, options.device).instance_group]
+    check_output(output)
+    check_model_path(output)
+    if output in options.extra_repositories:
+        raise InputError(f"{output} is both --output and --extra-models. Keep what is built in another folder.")
+    extra = ExtraModels(options.extra_repositories, options.device)
+    own = with_members(options.models, options.device)
+    sources = [(source_repository() / name, read_config(name, options.device)) for name in own]
+    added = [(extra.folders[name], extra.configs[name]) for name in extra.added]
+    countable = [config.name for _, config in sources + added if config.instance_group]
     if unknown := sorted(options.instances.keys() - countable):
         raise InputError(f"--instances names {unknown}; choose from {', '.join(countable)}.")
-    check_model_path(output)
-    output.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=output.parent, prefix=f".{output.name}.") as scratch:
+    names = served_names(own, options.prefix, extra.folders)
+    with tempfile.TemporaryDirectory(prefix="unspool-") as scratch:
         staged = Path(scratch, "repository")
-        if {"synthesis", "compress"} & set(names):
+        if any("checkpoint" in config.parameters or config.name == "synthesis" for _, config in sources + added):
             options = replace(options, checkpoint=copy_checkpoint(options.checkpoint, Path(scratch, "codec")))
-        for name in names:
-            build_model(name, staged / name, options)
-        (staged / MARKER).touch()
-        if output.exists():
-            output.rename(Path(scratch, "previous"))
-        staged.rename(output)
+        for source, config in sources:
+            build_own_model(source, config, staged / names[source.name], names, options)
+        for source, config in added:
+            build_added_model(source, config, staged / source.name, options)
+        if options.pin_imports:
+            wheel.pin_imports(staged)
+        install(staged, output, options.prefix, options.force)
 
 
-def build_model(name: str, folder: Path, options: BuildOptions) -> None:
-    config = read_config(name, options.device)
+def served_names(models: list[str], prefix: str, taken: Collection[str]) -> dict[str, str]:
+    names = {model: prefix + model for model in models}
+    for model, name in names.items():
+        if name in taken:
+            names[model] = ASIDE + name
+            if names[model] in taken:
+                raise InputError(f"--extra-models has both {name} and {names[model]}. Choose another --prefix.")
+            print(f"--extra-models has a model called {name}, so Unspool's is {names[model]}.", file=sys.stderr)
+    return names
+
+
+def build_own_model(source: Path, config: Any, folder: Path, names: dict[str, str], options: BuildOptions) -> None:
     version = folder / "1"
     version.mkdir(parents=True)
     tune(config, options)
+    if config.max_batch_size > 1:
+        config.max_batch_size = min(max(limit("batch"), 1), 2**31 - 1)
     if config.backend == "python":
-        shutil.copyfile(source_repository() / name / "1" / "model.py", version / "model.py")
+        shutil.copyfile(source / "1" / "model.py", version / "model.py")
+        add_checkpoint(config, version, options)
     elif config.backend == "dali":
         shutil.copyfile(normalize_pipeline(options.device), version / "model.dali")
-    if name == "synthesis" or "checkpoint" in config.parameters:
-        add_codec(config, version, options)
-    (folder / "config.pbtxt").write_text(text_format.MessageToString(config, use_short_repeated_primitives=True))
+    elif source.name == "synthesis":
+        add_synthesis(config, version, options)
+    rename(config, names)
+    write_config(folder, config)
+
+
+def build_added_model(source: Path, config: Any, folder: Path, options: BuildOptions) -> None:
+    version = folder / "1"
+    version.mkdir(parents=True)
+    tune(config, options)
+    if config.backend == "tensorrt":
+        from unspool.serving.launcher import engine_files
+
+        built = engine_files.network_engine_file(source / "1" / "model.onnx", config, options.native)
+        shutil.copyfile(built, version / "model.plan")
+    else:
+        # Without their permissions: the source may be read-only.
+        for file in filter(Path.is_file, (source / "1").glob("*")):
+            shutil.copyfile(file, version / file.name)
+        add_checkpoint(config, version, options)
+    for labels in filter(None, (tensor.label_filename for tensor in config.output)):
+        shutil.copyfile(source / labels, folder / labels)
+    write_config(folder, config)
+
+
+def rename(config: Any, names: dict[str, str]) -> None:
+    config.name = names[config.name]
+    for step in config.ensemble_scheduling.step:
+        step.model_name = names[step.model_name]
+    for key in {"calls", "later_steps"} & set(config.parameters):
+        mentioned = config.parameters[key].string_value.split()
+        config.parameters[key].string_value = " ".join(names.get(name, name) for name in mentioned)
 
 
 def tune(config: Any, options: BuildOptions) -> None:
@@ -108,8 +140,6 @@ def tune(config: Any, options: BuildOptions) -> None:
             group.kind = ModelInstanceGroup.KIND_GPU if options.device == "gpu" else ModelInstanceGroup.KIND_CPU
     if config.backend == "tensorrt" and not options.native:
         config.parameters["FORCE_CPU_ONLY_INPUT_TENSORS"].string_value = "no"  # Its stand-in is a Python model.
-    if config.max_batch_size > 1:
-        config.max_batch_size = min(max(limit("batch"), 1), 2**31 - 1)
     for key, value in (("max_queue", options.max_queue), ("max_result_bytes", options.max_result)):
         if value and key in config.parameters:
             config.parameters[key].string_value = str(value)
@@ -136,18 +166,20 @@ def copy_checkpoint(source: Path | None, target: Path) -> Path:
     return target
 
 
-def add_codec(config: Any, version: Path, options: BuildOptions) -> None:
+def add_checkpoint(config: Any, version: Path, options: BuildOptions) -> None:
+    if "checkpoint" in config.parameters:
+        shutil.copytree(str(options.checkpoint), version / config.parameters["checkpoint"].string_value)
+    if "encoder_device" in config.parameters:
+        from unspool.serving.launcher.engine_files import encoder_device
+
+        config.parameters["encoder_device"].string_value = encoder_device(options.device, options.native)
+
+
+def add_synthesis(config: Any, version: Path, options: BuildOptions) -> None:
     from unspool.codec import load_checkpoint
     from unspool.serving.launcher import engine_files
 
     checkpoint = load_checkpoint(options.checkpoint)
-    if config.backend == "python":
-        shutil.copytree(checkpoint.folder, version / config.parameters["checkpoint"].string_value)
-        if "encoder_device" in config.parameters:
-            config.parameters["encoder_device"].string_value = engine_files.encoder_device(
-                options.device, options.native
-            )
-        return
     next(tensor for tensor in config.input if tensor.name == "latents").dims[-1] = checkpoint.latent_channels
     if config.backend == "tensorrt":
         shutil.copyfile(engine_files.synthesis_engine_file(checkpoint, options.native), version / "model.plan")

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import secrets
 import signal
 import subprocess
@@ -18,7 +19,8 @@ from unspool.serving.backlog import METRICS_VARIABLE
 from unspool.serving.launcher import wheel
 from unspool.serving.launcher.access import Access
 from unspool.serving.launcher.leases import reclaim_regions
-from unspool.serving.launcher.processes import child, is_alive, living_children
+from unspool.serving.launcher.processes import ModelProcesses, child
+from unspool.serving.launcher.served_models import ServedModels
 from unspool.serving.local_http import ask_server
 
 READY_MESSAGE = "Unspool is ready"
@@ -33,11 +35,16 @@ class ServeOptions:
     build_arguments: list[str]
     extra_repositories: list[Path]
     tritonserver: Path | None
-    gpu_pool: int
+    gpu_pool: int | None  # None fits it to the models
     pinned_pool: int
     drain_seconds: int
     verbose: bool
     triton_flags: list[str]
+
+    @property
+    def polls(self) -> bool:
+        """Whether Triton reloads models when their files change."""
+        return bool(re.search(r"--model-control-mode[= ]poll", " ".join(self.triton_flags), re.IGNORECASE))
 
 
 class Stopped(BaseException):
@@ -51,17 +58,14 @@ def serve(options: ServeOptions) -> None:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # Respect nohup.
             signal.signal(number, stop)
     with contextlib.suppress(Stopped), tempfile.TemporaryDirectory(prefix="unspool-") as folder:
-        repository = Path(folder, "models")
-        # In a process of its own, so that this one holds no GPU memory while it waits.
-        build = [sys.executable, "-m", "unspool", "build", f"--output={repository}", *options.build_arguments]
-        with child(build, {}, patience=1, stdout=subprocess.DEVNULL) as builder:
-            if builder.wait():
-                raise SetupError("The models could not be built, for the reason above.")
+        models = ServedModels(Path(folder), options.device, options.build_arguments, options.extra_repositories)
+        models.update()
+        pool = options.gpu_pool or models.pool_size()
         if options.device == "gpu":
-            check_room_for_pool(options.gpu_pool)
-        command, environment = triton_command(options, Path(folder), repository)
+            check_room_for_pool(pool)
+        command, environment = triton_command(options, Path(folder), models, pool)
         while True:
-            run_triton(options, command, environment)
+            run_triton(options, command, environment, models)
 
 
 def check_room_for_pool(size: int) -> None:
@@ -74,21 +78,21 @@ def check_room_for_pool(size: int) -> None:
             )
 
 
-def triton_command(options: ServeOptions, scratch: Path, repository: Path) -> tuple[list[str], dict[str, str]]:
+def triton_command(
+    options: ServeOptions, scratch: Path, models: ServedModels, pool: int
+) -> tuple[list[str], dict[str, str]]:
     command, environment = ([str(options.tritonserver)], {}) if options.tritonserver else wheel.prepare(scratch)
     environment |= heap_environment()
     environment[METRICS_VARIABLE] = options.access.address("metrics")
     if options.device == "cpu":
         environment["CUDA_VISIBLE_DEVICES"] = ""
-    command.append(f"--model-repository={repository}")
-    for number, folder in enumerate(options.extra_repositories):
-        link = scratch / f"extra-{number}"  # Triton cannot load from every path that a user may have.
-        link.symlink_to(folder)
-        command.append(f"--model-repository={link}")
-    return command + triton_flags(options), environment
+    command += [f"--model-repository={models.built}", f"--model-repository={models.linked}"]
+    if not (options.polls or models.extra.need_completing):
+        command.append("--disable-auto-complete-config")
+    return command + triton_flags(options, pool), environment
 
 
-def run_triton(options: ServeOptions, command: list[str], environment: dict[str, str]) -> None:
+def run_triton(options: ServeOptions, command: list[str], environment: dict[str, str], models: ServedModels) -> None:
     """Returns if a model's process dies, because Triton would stay ready and fail that model's every request."""
     # Newer Tritons refuse to let clients register segments whose names start with Triton's own prefix.
     segment_prefix = f"triton_python_backend_shm_region_{os.getpid()}_{secrets.token_hex(4)}_"
@@ -99,10 +103,12 @@ def run_triton(options: ServeOptions, command: list[str], environment: dict[str,
             time.sleep(0.1)
         if triton.poll() is not None:
             raise SetupError("Triton could not start, for the reason above. --verbose shows its whole log.")
-        models = living_children(triton.pid)
+        stubs = ModelProcesses(triton.pid, may_unload=options.polls)
         ports = ", ".join(f"{protocol} {port}" for protocol, port in access.ports.items())
         print(f"{READY_MESSAGE} on the {options.device.upper()}, at {access.host}: {ports}", flush=True)
-        while triton.poll() is None and all(map(is_alive, models)):
+        while triton.poll() is None and not stubs.one_died():
+            if options.polls:
+                models.follow()
             if access.shared_memory:
                 reclaim_regions(access)
             time.sleep(0.25)
@@ -113,12 +119,11 @@ def run_triton(options: ServeOptions, command: list[str], environment: dict[str,
         print("A model's process died, perhaps for want of memory. Restarting Triton.", file=sys.stderr, flush=True)
 
 
-def triton_flags(options: ServeOptions) -> list[str]:
+def triton_flags(options: ServeOptions, pool: int) -> list[str]:
     on_gpu = options.device == "gpu"
     flags = [
         f"--model-config-name={options.device}",
         "--model-control-mode=none",
-        "--disable-auto-complete-config",
         f"--exit-timeout-secs={options.drain_seconds}",
         f"--log-info={str(options.verbose).lower()}",
         # Without a GPU, Triton warns about each CUDA feature that it cannot use.
@@ -127,7 +132,7 @@ def triton_flags(options: ServeOptions) -> list[str]:
         *options.access.flags(),
     ]
     if on_gpu:
-        flags += [f"--cuda-memory-pool-byte-size={gpu}:{options.gpu_pool}" for gpu in range(gpu_count())]
+        flags += [f"--cuda-memory-pool-byte-size={gpu}:{pool}" for gpu in range(gpu_count())]
     else:
         flags += ["--allow-gpu-metrics=false", "--cuda-memory-pool-byte-size=0:0"]
     if options.tritonserver:

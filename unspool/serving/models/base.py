@@ -12,12 +12,14 @@ from typing import Any, TypeAlias
 import triton_python_backend_utils as triton
 
 from unspool.common.devices import Array, Device, array_module
-from unspool.common.errors import InputError, SetupError
+from unspool.common.errors import InputError
 from unspool.serving.backlog import Backlog
 from unspool.serving.handlers.handler import Handler, Outputs
 from unspool.serving.handlers.request import Request, unpack_files
-from unspool.serving.models.failures import BusyError, error_response
+from unspool.serving.models.failures import BusyError, callee_error, report
+from unspool.serving.models.metrics import Metrics
 from unspool.serving.models.pinning import SegmentPinner
+from unspool.serving.models.resting import RestTimer
 from unspool.serving.models.tensors import to_array, to_tensor
 
 Call: TypeAlias = Any  # triton.InferenceRequest
@@ -26,12 +28,15 @@ Response: TypeAlias = Any  # triton.InferenceResponse
 # CuPy keeps freed blocks for reuse. Past this much, they go back to the driver for the other models to use.
 MAX_IDLE_GPU_BYTES = 5 * 2**29
 MAX_UNCOLLECTED_SAMPLES = 2**24
+STACK_LIMIT, PRINTF_LIMIT, MALLOC_LIMIT = 0, 1, 2  # CUDA's cudaLimit
 
 
 class Model:
     """Subclasses define `load`."""
 
     takes_files = True  # as `encoded` and `length`
+    uses_gpu = True  # if its instance is given one
+    trims_context = True
 
     def load(self) -> Handler:
         raise NotImplementedError
@@ -39,10 +44,13 @@ class Model:
     def initialize(self, arguments: dict[str, str]) -> None:
         self.config = json.loads(arguments["model_config"])
         self.folder = Path(arguments["model_repository"], arguments["model_version"])
-        self.device: Device = "gpu" if arguments["model_instance_kind"] == "GPU" else "cpu"
+        self.device: Device = "gpu" if self.uses_gpu and arguments["model_instance_kind"] == "GPU" else "cpu"
         self.device_id = int(arguments["model_instance_device_id"])
         self.xp = array_module(self.device)
         self.use_device()
+        if self.device == "gpu" and self.trims_context:
+            trim_context(self.xp.cuda.runtime)
+        self.metrics, self.request_id = Metrics(self.config["name"]), ""
         self.backlog = self.pinner = self.result_limit = None
         if limit := self.parameter("max_result_bytes"):  # Its results go to clients.
             self.result_limit = int(limit)
@@ -52,6 +60,19 @@ class Model:
             self.backlog = Backlog(int(limit), self.config["name"], (self.parameter("later_steps") or "").split())
         self.handler = self.load()
         self.uncollected, self.frozen = 0, False
+        self.rest_timer = RestTimer(self.rest)
+
+    def finalize(self) -> None:
+        self.rest_timer.stop()
+
+    def rest(self) -> None:
+        try:
+            self.use_device()
+            self.handler.rest()
+            if self.device == "gpu":
+                self.xp.get_default_memory_pool().free_all_blocks()
+        except Exception as error:
+            triton.Logger.log_error(f"{self.config['name']} could not give its memory back: {error}")
 
     def parameter(self, key: str) -> str | None:
         return self.config.get("parameters", {}).get(key, {}).get("string_value")
@@ -61,11 +82,13 @@ class Model:
             self.xp.cuda.Device(self.device_id).use()
 
     def execute(self, calls: list[Call]) -> list[Response] | None:
-        if self.device == "gpu":
-            self.prepare_gpu()
         try:
-            return self.deliver(calls)
+            with self.rest_timer.working():
+                if self.device == "gpu":
+                    self.prepare_gpu()
+                return self.deliver(calls)
         finally:
+            self.metrics.publish()
             # Parsers leave reference cycles that keep whole inputs alive, and Python cannot see how large those are.
             self.uncollected += sum(map(host_samples, calls))
             if self.uncollected > MAX_UNCOLLECTED_SAMPLES:
@@ -101,6 +124,7 @@ class Model:
 
     def responses(self, calls: list[Call]) -> Iterator[tuple[Call, Response]]:
         excess = self.backlog.excess(len(calls)) if self.backlog else 0
+        self.request_id = ",".join(filter(None, (call.request_id() for call in calls[excess:])))
         admitted = {}
         for position, call in enumerate(calls):
             try:
@@ -108,7 +132,7 @@ class Model:
                     raise BusyError("Too many requests are waiting. Try later, or raise --max-queue.")
                 admitted[self.read_request(call)] = call
             except Exception as error:
-                yield call, error_response(error)
+                yield call, self.fail(call, error)
         for request, answer in self.handler.answer_all(list(admitted)):
             yield admitted[request], self.respond(admitted[request], request, answer)
             del answer  # before the next one is made
@@ -125,16 +149,23 @@ class Model:
 
     def respond(self, call: Call, request: Request, answer: Outputs | Exception) -> Response:
         if isinstance(answer, Exception):
-            return error_response(answer)
+            return self.fail(call, answer)
         try:
             outputs = {name: array for name, array in answer.items() if name in request.wanted}
             tensors = [to_tensor(name, array) for name, array in outputs.items()]
             if self.pinner:
                 self.pinner.expect(host_samples(call) + sum(array.nbytes for array in outputs.values()))
             self.synchronize()
+            if request.decoded_pixels:
+                self.metrics.counts.update(bytes=sum(map(len, request.files)), pixels=request.decoded_pixels)
             return triton.InferenceResponse(tensors)
         except Exception as error:
-            return error_response(error)
+            return self.fail(call, error)
+
+    def fail(self, call: Call, error: Exception) -> Response:
+        code, response = report(error, self.config["name"], call.request_id())
+        self.metrics.counts[code] += 1
+        return response
 
     def synchronize(self) -> None:
         """Other processes read our outputs and reuse our inputs' memory, and they cannot see our streams."""
@@ -143,18 +174,18 @@ class Model:
 
     def call_model(self, inputs: Outputs, outputs: list[str]) -> list[Array]:
         """Run the model that the parameter `calls` names, and return its outputs on this one's device."""
-        name, tensors = self.parameter("calls"), [to_tensor(*each) for each in inputs.items()]
+        name, tensors = str(self.parameter("calls")), [to_tensor(*each) for each in inputs.items()]
         self.synchronize()
         memory = triton.TRITONSERVER_MEMORY_GPU if self.device == "gpu" else triton.TRITONSERVER_MEMORY_CPU
         response = triton.InferenceRequest(
             model_name=name,
+            request_id=self.request_id,
             inputs=tensors,
             requested_output_names=outputs,
             preferred_memory=triton.PreferredMemory(memory, self.device_id if self.device == "gpu" else 0),
         ).exec()
         if response.has_error():
-            message = response.error().message()
-            raise (BusyError if "stopping" in message.lower() else SetupError)(f"{name} failed: {message}")
+            raise callee_error(name, response.error().message())
         # The response's memory returns to Triton's pool when it is dropped, even if kernels are still reading it.
         found = {tensor.name(): tensor for tensor in response.output_tensors()}
         arrays = [self.xp.array(to_array(found[output], self.device_id)) for output in outputs]
@@ -164,3 +195,10 @@ class Model:
 
 def host_samples(call: Call) -> int:
     return sum(math.prod(tensor.shape()) for tensor in call.inputs() if tensor.is_cpu())
+
+
+def trim_context(runtime: Any) -> None:
+    """Half of a new CUDA context is room for stacks, printf and malloc. The driver grows stacks as kernels need."""
+    for limit in (STACK_LIMIT, PRINTF_LIMIT, MALLOC_LIMIT):
+        with contextlib.suppress(runtime.CUDARuntimeError):
+            runtime.deviceSetLimit(limit, 0)

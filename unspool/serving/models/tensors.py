@@ -1,14 +1,12 @@
 """Triton's tensors as arrays and back, through DLPack: the wheel's stub was built for NumPy 1 and misreads NumPy 2."""
 
-import ctypes
 from typing import Any
 
 import numpy as np
 import triton_python_backend_utils as triton
 
 from unspool.common.devices import Array, array_module
-
-CONSUMED_CAPSULE = b"used_dltensor"
+from unspool.serving.backends.numpy_2 import through_dlpack
 
 
 def to_tensor(name: str, array: Array) -> Any:
@@ -16,11 +14,7 @@ def to_tensor(name: str, array: Array) -> Any:
         array = np.require(array, requirements=["C", "W"])
     else:
         array = array_module("gpu").ascontiguousarray(array)
-    capsule = array.__dlpack__()
-    tensor = triton.Tensor.from_dlpack(name, capsule)
-    # Triton marks the capsule as consumed under a name of its own, on which NumPy's destructor crashes.
-    ctypes.pythonapi.PyCapsule_SetName(ctypes.py_object(capsule), CONSUMED_CAPSULE)
-    return tensor
+    return through_dlpack(triton.Tensor, name, array)
 
 
 def to_array(tensor: Any, device_id: int) -> Array:

@@ -1,0 +1,56 @@
+"""Reading and writing the configs of Triton's models."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from google.protobuf import text_format
+from tritonclient.grpc.model_config_pb2 import ModelConfig
+
+from unspool.common.devices import Device
+from unspool.common.errors import InputError, SetupError
+
+PUBLIC_MODELS = ("reconstruct", "compress", "decompress", "tiff_to_tensor", "video_frames", "inspect")
+
+
+def source_repository() -> Path:
+    """A wheel carries the repository inside the package; a checkout has it beside the package."""
+    package = Path(__file__).parents[2]
+    inside = package / "model_repository"
+    return inside if inside.is_dir() else package.parent / "model_repository"
+
+
+def read_config(name: str, device: Device) -> Any:
+    """The config of one of our own models."""
+    return read_folder_config(source_repository() / name, device)
+
+
+def read_folder_config(folder: Path, device: Device) -> Any:
+    """The config that Triton would take from a model's folder. It is empty if there is none that can be read."""
+    paths = [path for path in (folder / "configs" / f"{device}.pbtxt", folder / "config.pbtxt") if path.is_file()]
+    if not paths:
+        return ModelConfig()
+    try:
+        # A newer Triton knows fields that tritonclient does not.
+        return text_format.Parse(paths[0].read_text("utf-8-sig", "replace"), ModelConfig(), allow_unknown_field=True)
+    except text_format.ParseError:
+        return ModelConfig()  # Triton will say what is wrong with it.
+
+
+def write_config(folder: Path, config: Any) -> None:
+    text = text_format.MessageToString(config, use_short_repeated_primitives=True)
+    (folder / "config.pbtxt").write_text(text, "utf-8")
+
+
+def check_model_path(path: Path) -> None:
+    """The DALI backend refuses other characters, and the Python backend hands the path to a shell."""
+    if not re.fullmatch(r"[A-Za-z0-9_./-]+", str(path)) or ".." in str(path):
+        raise SetupError(
+            f"Triton cannot load from {path}: the path may hold only letters, digits and _ . - /. "
+            "Choose another --output, or set TMPDIR."
+        )
+
+
+def check_model_name(name: str, option: str) -> None:
+    if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}", name) or ".." in name:
+        raise InputError(f"{option} is {name!r}. A model's name may hold only letters, digits and _ . -")
