@@ -13,7 +13,7 @@ from unspool import Codec
 from unspool.codec import load_checkpoint
 from unspool.serving.background import running_server
 from unspool.serving.launcher.repository import BuildOptions, build_repository
-from unspool_client import Client, InputError
+from unspool_client import Client
 
 
 def test_the_example_ensemble_returns_only_its_answer(device, tmp_path):
@@ -46,8 +46,9 @@ def test_a_checkpoint_is_used_by_every_model(tmp_path):
         shutil.rmtree(folder)  # The server has its own copy.
         assert levels_apart(client.reconstruct(tiff(original)).image, expected) <= 1
         assert levels_apart(*client.decompress([client.compress(tiff(original))]), expected) <= 1
-        with pytest.raises(InputError, match="other weights"):
-            client.decompress([shipped.encode(original)])
+        files = [shipped.encode(original), tuned.encode(original)]
+        for image, same in zip(client.decompress(files), (shipped.decode(files[0]), expected), strict=True):
+            assert levels_apart(image, same) <= 1, "each file's latents went to the network of its own weights"
 
 
 def test_the_stand_in_backends_refuse_what_the_native_ones_do(tmp_path):
