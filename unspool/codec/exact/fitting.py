@@ -7,6 +7,7 @@ the fewest bits. The features are those of wavefront.py, in the same units.
 import numpy as np
 
 from unspool.codec.exact.layout import CLASSES, WEIGHTS
+from unspool.common.blas import matmul
 from unspool.common.jit import jit
 
 # Rows and columns away: W, N, NW, NE, WW, NN, NWW, NEE, NNW, NNE, NNWW and NNEE.
@@ -70,7 +71,7 @@ def _shifted(patches: np.ndarray, down: int, across: int) -> np.ndarray:
 def _normal_equations(features: np.ndarray, spread: np.ndarray) -> np.ndarray:
     """The products of the features with each other and with the target, which is the last of them."""
     scaled = features / spread
-    return (scaled @ scaled.T)[:-1].astype(np.float64)
+    return matmul(scaled, scaled.T)[:-1].astype(np.float64)
 
 
 def _solve(equations: np.ndarray, unit: int, used: np.ndarray | slice = slice(None)) -> np.ndarray:
@@ -110,7 +111,7 @@ def _fit_classes(
 
 
 def _residuals(features: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    return features[-1] - (weights / 1024).astype(np.float32) @ features[:-1]
+    return features[-1] - matmul((weights / 1024).astype(np.float32), features[:-1])
 
 
 def _fit_scale(errors: np.ndarray, others: list[np.ndarray], varied: np.ndarray) -> np.ndarray:
@@ -129,7 +130,7 @@ def _fit_scale(errors: np.ndarray, others: list[np.ndarray], varied: np.ndarray)
     for _ in range(3):
         weights = _solve(_normal_equations(features, expected), 256)
         expected = 0.3 * expected + 0.7 * np.maximum(
-            (weights / 256).astype(np.float32) @ features[:-1], 2 + 0.2 * features[4]
+            matmul((weights / 256).astype(np.float32), features[:-1]), 2 + 0.2 * features[4]
         )
     return weights
 

@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from unspool.common.blas import matmul
+
 _BITS_A_LISTED_LEVEL = 12  # what listing one must save, since uneven gaps also make ranks harder to predict
 _OFFSETS_TRIED = 32
 
@@ -31,7 +33,7 @@ def _levels_of_run(values: np.ndarray, counts: np.ndarray, max_error: int) -> tu
     levels, filled = middles.clip(values[0], values[-1]), np.bincount(bins, counts)
     used = np.flatnonzero(filled)
     # Leaving out the unused levels saves each sample the bits of the gap beside it.
-    if len(used) > 1 and filled[used] @ np.log2(np.gradient(used)) > _BITS_A_LISTED_LEVEL * len(used) / 4:
+    if len(used) > 1 and matmul(filled[used], np.log2(np.gradient(used))) > _BITS_A_LISTED_LEVEL * len(used) / 4:
         return levels[used], np.searchsorted(used, bins)
     return levels, bins
 
@@ -41,6 +43,6 @@ def _best_offset(places: np.ndarray, counts: np.ndarray, merged: int) -> int:
 
     def certainty(offset: int) -> float:
         filled = np.bincount((places + offset) // merged, counts)
-        return float(filled @ np.log(np.maximum(filled, 1)))
+        return float(matmul(filled, np.log(np.maximum(filled, 1))))
 
     return max(range(0, merged, -(-merged // _OFFSETS_TRIED)), key=certainty) if merged > 1 else 0
