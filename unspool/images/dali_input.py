@@ -14,7 +14,11 @@ from unspool.common.sources import Source, source_bytes
 from unspool.images.formats import sniff
 from unspool.images.reading import read_image
 from unspool.images.tiff_reading import picture_dtype
-from unspool.tiff.layout import Layout, describe_tiff
+from unspool.tiff.alike import describe_tiff
+from unspool.tiff.directories import STRIP_COUNTS, TILE_COUNTS
+from unspool.tiff.engine import check_size
+from unspool.tiff.layout import Layout
+from unspool.tiff.opening import open_tiff
 from unspool.tiff.threads import MAX_WORKERS
 
 MAX_DALI_BANDS = 32
@@ -32,6 +36,7 @@ def for_dali(data: Source, name: str, *, page: int | None = None) -> tuple[np.nd
     if sniff(encoded) == "tiff":
         layout = describe_tiff(encoded, name=name, page=page)
         dtype = picture_dtype(layout, signed=False)
+        check_size(layout, layout.height, layout.width)
         if layout.shape[2] > MAX_DALI_BANDS:
             raise InputError(
                 f"{name} has {layout.shape[2]} bands, and DALI decodes at most {MAX_DALI_BANDS}. "
@@ -62,15 +67,16 @@ def _is_plain(layout: Layout) -> bool:
 def _is_regular(layout: Layout) -> bool:
     """Whether the header leaves nothing for another parser to read differently."""
     directory, plane = layout.directory, layout.planes[0]
-    codes = [tag.code for tag in directory.tags.values() if tag.code != 270]
-    counts = directory.tags.get(325 if directory.is_tiled else 279)
+    with open_tiff(layout.file) as tiff:
+        first = tiff.raw.directory(tiff.raw.first_offset)
+        entry = first.by_code().get(TILE_COUNTS if directory.is_tiled else STRIP_COUNTS)
+        stated = tiff.raw.integers(entry) if entry and entry[1] in (3, 4, 16) else ()
+    codes = [code for code, *_ in first.entries if code != 270]
     expected = _segment_sizes(layout) if directory.compression == COMPRESSION.NONE else plane.counts.ravel()
     return bool(
         len(codes) == len(set(codes))
-        and counts is not None
-        and counts.count == plane.counts.size
         and plane.counts.all()
-        and np.array_equal(directory.databytecounts, expected)
+        and np.array_equal(stated, expected)
         and (plane.offsets.ravel() + expected).max() <= layout.file.size
     )
 

@@ -9,6 +9,7 @@ from unspool.common.limits import check_limit
 from unspool.common.sources import Region, Source
 from unspool.images.picture import ImageDescription, PageChoice, Picture
 from unspool.tiff import metadata
+from unspool.tiff.alike import describe_tiff
 from unspool.tiff.engine import check_size, convert_on_cpu, plan_tasks, run_on_cpu
 from unspool.tiff.file_bytes import FileBytes
 from unspool.tiff.layout import Layout, read_layout
@@ -18,15 +19,23 @@ from unspool.tiff.values import as_stored, check_viewable, coefficients, needs_c
 
 
 def describe_tiff_picture(source: Source, name: str, page: PageChoice) -> ImageDescription:
+    if page != "all":
+        return _describe([describe_tiff(source, name=name, page=page)])
     with open_tiff(FileBytes(source, name)) as tiff:
         return _describe(_layouts(tiff, page))
 
 
 def read_tiff_picture(source: Source, name: str, page: PageChoice, with_metadata: bool, signed: bool) -> Picture:
-    with open_tiff(FileBytes(source, name)) as tiff:
-        layouts = _layouts(tiff, page)
-        description, first = _describe(layouts, signed), layouts[0]
-        tags, dropped = _metadata(tiff, layouts) if with_metadata else ({}, [])
+    tags: Tags = {}
+    dropped: list[str] = []
+    if with_metadata or page == "all":
+        with open_tiff(FileBytes(source, name)) as tiff:
+            layouts = _layouts(tiff, page)
+            if with_metadata:
+                tags, dropped = _metadata(tiff, layouts)
+    else:
+        layouts = [describe_tiff(source, name=name, page=page)]
+    description, first = _describe(layouts, signed), layouts[0]
     pixels = np.empty((len(layouts), *description.shape), description.dtype)
     for layout, target in zip(layouts, pixels, strict=True):
         _fill(layout, (0, 0, *description.shape[:2]), target)
@@ -93,7 +102,7 @@ def _storage(layout: Layout) -> tuple[object, ...]:
 
 
 def _fill(layout: Layout, region: Region, pixels: np.ndarray) -> None:
-    target = as_stored(pixels.transpose(2, 0, 1), layout.orientation)
+    target = as_stored(pixels.transpose(2, 0, 1)[None], layout.orientation)
     window = stored_window(region, layout.orientation, layout.height, layout.width)
     run_on_cpu(plan_tasks(layout, window, target, _terms(layout)))
     if layout.photometric == PHOTOMETRIC.CIELAB and layout.meaning.colour == "lab" and pixels.dtype.kind == "u":
@@ -108,7 +117,7 @@ def _terms(layout: Layout) -> np.ndarray | None:
     if layout.stored_dtype.kind == "i":
         return coefficients(layout, std=2.0**-15)  # only inverts
     widened_by_shift = layout.palette is not None and not (layout.palette % 256).any()
-    return coefficients(layout, 255 * 256 if widened_by_shift else None)
+    return coefficients(layout, std=256 / 257 if widened_by_shift else 1)
 
 
 def _nodata(layout: Layout) -> int | None:
@@ -162,7 +171,7 @@ def _colours_tell_indices(layout: Layout) -> bool:
     """Whether each index in use is the first with its colour, so that the writer will find it again."""
     if layout.palette is None or layout.stored_bands > 1:
         return False
-    indices = np.empty((1, layout.height, layout.width), layout.stored_dtype)
+    indices = np.empty((1, 1, layout.height, layout.width), layout.stored_dtype)
     run_on_cpu(plan_tasks(layout, (0, 0, layout.height, layout.width), indices, None))
     is_unused = np.ones(len(layout.palette), bool)
     is_unused[indices] = False

@@ -13,8 +13,8 @@ from unspool.common.band_meaning import BandMeaning, Tags
 from unspool.common.errors import InputError
 from unspool.images.picture import Picture
 from unspool.tiff import metadata
+from unspool.tiff.alike import describe_tiff
 from unspool.tiff.directories import TYPE_BYTES
-from unspool.tiff.layout import describe_tiff
 from unspool.tiff.metadata import number, numbers, without
 from unspool.tiff.values import as_stored, stored_window
 

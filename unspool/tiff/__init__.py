@@ -1,6 +1,6 @@
 """Reading TIFFs of any size and layout, a slab at a time."""
 
-from unspool.tiff.layout import describe_tiff
+from unspool.tiff.alike import describe_tiff
 from unspool.tiff.pages import SeveralPagesError
 from unspool.tiff.reading import read_tiffs
 

@@ -14,6 +14,7 @@ Entry: TypeAlias = tuple[int, int, int, bytes]  # tag code, type, count, and the
 Read: TypeAlias = Callable[[int, int], bytes]  # offset and count; gives fewer bytes at the end of the file
 
 STRIP_OFFSETS, STRIP_COUNTS, TILE_OFFSETS, TILE_COUNTS, SUB_DIRECTORIES = 273, 279, 324, 325, 330
+POSITION_TAGS = {STRIP_OFFSETS, STRIP_COUNTS, TILE_OFFSETS, TILE_COUNTS}
 MOST_ENTRIES = 4096  # as in tifffile
 TYPE_BYTES = {kind: struct.calcsize(f"<{code}") for kind, code in tifffile.TIFF.DATA_FORMATS.items()}
 _INTEGER_CODES = {1: "B", 3: "H", 4: "I", 13: "I", 16: "Q", 18: "Q"}

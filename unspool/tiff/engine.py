@@ -1,6 +1,8 @@
 """Decoding slabs in parallel into their places in the result, within a fixed amount of working memory."""
 
-from collections.abc import Sequence
+import itertools
+import math
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -12,7 +14,8 @@ from unspool.common.errors import InputError
 from unspool.common.limits import check_limit, limit
 from unspool.common.sources import Region
 from unspool.tiff.layout import Layout
-from unspool.tiff.slabs import Slab, cut_slabs, decode_slab, is_sliceable
+from unspool.tiff.segments import decode_slab
+from unspool.tiff.slabs import Slab, cut_slabs, is_sliceable
 from unspool.tiff.threads import MAX_WORKERS, share_out
 from unspool.tiff.values import coloured, needs_colouring
 
@@ -27,9 +30,9 @@ class Task:
     """One slab, and the part of the result that it fills."""
 
     slab: Slab
-    crop: tuple[slice, slice]  # of the slab's rows and columns
-    target: Array  # C,H,W view of the result
-    terms: Array | None  # values.coefficients for these channels; None copies the stored samples
+    crop: tuple[slice, slice, slice]  # of the slab's files, rows and columns
+    target: Array  # N,C,H,W view of the result
+    terms: Array | None  # values.coefficients for these bands; None copies the stored samples
 
     @property
     def needs_colouring(self) -> bool:
@@ -52,16 +55,18 @@ def check_size(layout: Layout, height: int, width: int) -> None:
 
 
 def plan_tasks(layout: Layout, window: Region, target: Array, terms: Array | None, slab_scale: int = 1) -> list[Task]:
-    """The tasks that fill a C,H,W `target` from a window of the stored image."""
+    """The tasks that fill an N,C,H,W `target` from a window of each of the layout's stored images."""
     top, left, height, width = window
+    # Slabs that are only copied are the larger the better. Those that the host decodes must keep its cores busy.
+    most_files = len(layout.files) if slab_scale > 1 else -(-len(layout.files) // (2 * core_count(MAX_WORKERS)))
     tasks = []
-    for slab in cut_slabs(layout, window, slab_scale):
+    for slab in cut_slabs(layout, window, slab_scale, 1 if needs_colouring(layout) else most_files):
         rows, target_rows = _overlap(slab.top, slab.rows, top, height)
-        columns, target_columns = _overlap(slab.left, slab.plane.segment_width, left, width)
+        columns, target_columns = _overlap(slab.left, slab.width, left, width)
         first = slab.plane.first_band
-        channels = slice(first, first + slab.plane.samples) if len(layout.planes) > 1 else slice(None)
-        part = target[channels, target_rows, target_columns]
-        tasks.append(Task(slab, (rows, columns), part, None if terms is None else terms[:, channels]))
+        bands = slice(first, first + slab.plane.samples) if len(layout.planes) > 1 else slice(None)
+        part = target[slab.files.start : slab.files.stop, bands, target_rows, target_columns]
+        tasks.append(Task(slab, (slice(None), rows, columns), part, None if terms is None else terms[:, bands]))
     return tasks
 
 
@@ -71,7 +76,7 @@ def _overlap(start: int, length: int, other_start: int, other_length: int) -> tu
 
 
 def _worker_count(tasks: Sequence[Task], bytes_each: int) -> int:
-    worthwhile = sum(task.slab.rows * task.slab.row_bytes for task in tasks) // BYTES_WORTH_A_THREAD
+    worthwhile = sum(task.slab.buffer_bytes for task in tasks) // BYTES_WORTH_A_THREAD
     return max(1, min(core_count(), MAX_WORKERS, len(tasks), worthwhile, WORKING_BYTES // bytes_each))
 
 
@@ -89,12 +94,20 @@ class _CpuWorker:
 
     def __call__(self, task: Task) -> None:
         samples = decode_slab(task.slab, self._buffer)[task.crop]
-        rows_each = max(1, CACHED_SAMPLES // samples[0].size)
-        for row in range(0, len(samples), rows_each):
-            part = samples[row : row + rows_each]
+        for files, rows, columns in _cached_parts(samples.shape):
+            part = samples[files, rows, columns]
             if task.needs_colouring:
-                part = coloured(task.slab.layout, part)
-            convert_on_cpu(part.transpose(2, 0, 1), task.terms, task.target[:, row : row + rows_each])
+                part = coloured(task.slab.layout, part[0])[None]
+            convert_on_cpu(part.transpose(0, 3, 1, 2), task.terms, task.target[files, :, rows, columns])
+
+
+def _cached_parts(shape: tuple[int, ...]) -> Iterator[tuple[slice, ...]]:
+    """Slices of files, rows and columns that cut an array into parts of about CACHED_SAMPLES."""
+    cuts = []
+    for axis in range(3):
+        each = max(1, CACHED_SAMPLES // math.prod(shape[axis + 1 :]))
+        cuts.append([slice(start, start + each) for start in range(0, shape[axis], each)])
+    return itertools.product(*cuts)
 
 
 def convert_on_cpu(samples: np.ndarray, terms: np.ndarray | None, target: np.ndarray) -> None:
@@ -103,7 +116,8 @@ def convert_on_cpu(samples: np.ndarray, terms: np.ndarray | None, target: np.nda
         return
     origin, sign, white, mean, std = terms
     with np.errstate(over="ignore", invalid="ignore"):
-        values = samples.astype(np.float32, order="C")
+        values = target if target.dtype == np.float32 else np.empty(target.shape, np.float32)
+        values[...] = samples
         if (sign < 0).any():
             values *= sign
             values += origin
@@ -113,4 +127,5 @@ def convert_on_cpu(samples: np.ndarray, terms: np.ndarray | None, target: np.nda
             values /= std
         if target.dtype.kind == "u":
             values = np.rint(values.clip(0, 1) * np.iinfo(target.dtype).max)
-        target[...] = values
+        if values is not target:
+            target[...] = values

@@ -5,6 +5,7 @@ docs/tiff.md says why DALI is not the decoder here.
 """
 
 import itertools
+import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
@@ -104,7 +105,7 @@ def _queue(staging: Staging, stream: _Stream) -> cupy.cuda.Event:
         else:
             stream.samples[: work.sample_bytes].set(staging.pinned[: work.sample_bytes], stream.cuda)
             for task, start in zip(work.tasks, work.starts, strict=True):
-                _restore(task.slab, stream.samples[start:], task.slab.rows)
+                _restore(task.slab, stream.samples[start:], math.prod(task.slab.shape[:2]))
                 _place(task, stream.samples, start)
     return stream.cuda.record(cupy.cuda.Event(disable_timing=True))
 
@@ -122,7 +123,7 @@ def _decompress(staging: Staging, codec: str, stream: _Stream) -> None:
     start = 0
     for task in tasks:
         _place(task, stream.samples, start)
-        start += len(task.slab.segments) * whole
+        start += task.slab.counts.size * whole
 
 
 def _upload_colours(staging: Staging, stream: _Stream) -> None:
@@ -130,7 +131,7 @@ def _upload_colours(staging: Staging, stream: _Stream) -> None:
     for colours in staging.colours:
         uploaded = stream.samples[: colours.nbytes].view(colours.dtype).reshape(colours.shape)
         uploaded.set(colours, stream.cuda)
-        _convert(uploaded, task.terms, task.target[:, row : row + len(colours)])
+        _convert(uploaded[None], task.terms, task.target[:, :, row : row + len(colours)])
         row += len(colours)
 
 
@@ -141,14 +142,14 @@ def _place(task: Task, samples: Array, start: int) -> None:
 
 def _restore(slab: Slab, samples: Array, rows: int) -> None:
     if slab.swapped or slab.differenced:
-        _, width, bands = slab.shape
+        width, bands = slab.shape[2:]
         options = map(np.int32, (width, bands, slab.layout.stored_dtype.itemsize, slab.swapped, slab.differenced))
         KERNELS.launch("restore_rows", (rows, bands), (THREADS,), samples, *options)
 
 
 def _convert(samples: Array, terms: Array | None, target: Array) -> None:
-    channels = samples.transpose(2, 0, 1)
+    bands = samples.transpose(0, 3, 1, 2)
     if terms is None:
-        target[...] = channels
+        target[...] = bands
     else:
-        _normalize(channels, *terms, target)
+        _normalize(bands, *terms, target)

@@ -1,7 +1,6 @@
 """What a TIFF's headers say: the image's size and sample type, and where each strip or tile lies."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,6 @@ from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC
 from unspool.common.band_meaning import COLOUR_BANDS, BandMeaning, Colour
 from unspool.common.errors import InputError
 from unspool.common.limits import check_limit
-from unspool.common.sources import Source, source_name
 from unspool.tiff.file_bytes import FileBytes
 from unspool.tiff.opening import OpenTiff, open_tiff
 from unspool.tiff.pages import Outline
@@ -37,10 +35,10 @@ class Plane:
     Strips and tiles are both called segments here. A strip is a tile as wide as the image.
     """
 
-    directory: Any  # tifffile.TiffPage
-    offsets: np.ndarray  # of each segment, indexed [down, across]
+    directory: Any  # tifffile.TiffPage, perhaps of another file that is like this one
+    offsets: np.ndarray  # of each segment, indexed [file, down, across]
     counts: np.ndarray  # 0 where a sparse file leaves the segment out
-    first_segment: int  # tifffile's index of offsets[0, 0]
+    first_segment: int  # tifffile's index of offsets[file, 0, 0]
     first_band: int
     samples: int  # in each pixel
     segment_height: int
@@ -53,7 +51,9 @@ class Plane:
 
 @dataclass(frozen=True)
 class Layout:
-    file: FileBytes
+    """The image in one file, or in each of several that differ only in where their segments lie."""
+
+    files: list[FileBytes]
     planes: list[Plane]
     page: int | None  # that was asked for
     height: int  # as stored, before the orientation is applied
@@ -65,6 +65,10 @@ class Layout:
     orientation: int
     palette: np.ndarray | None  # uint16 [index, RGB]
     meaning: BandMeaning  # of the bands as shown
+
+    @property
+    def file(self) -> FileBytes:
+        return self.files[0]
 
     @property
     def name(self) -> str:
@@ -80,13 +84,13 @@ class Layout:
         bands = self.stored_bands + (0 if self.palette is None else 2)
         return (self.width, self.height, bands) if self.orientation > 4 else (self.height, self.width, bands)
 
-    @cached_property
+    @property
     def pages(self) -> list[tuple[int, int]]:
         """The height and width of each page in the file. The channels of one image count as pages too."""
         with open_tiff(self.file) as tiff:
             return self._shown_sizes(tiff.pages.outlines())
 
-    @cached_property
+    @property
     def levels(self) -> list[tuple[int, int]]:
         """The height and width of each level of this page's pyramid, from the full resolution down."""
         with open_tiff(self.file) as tiff:
@@ -95,15 +99,6 @@ class Layout:
 
     def _shown_sizes(self, outlines: list[Outline]) -> list[tuple[int, int]]:
         return [(each.width, each.height) if self.orientation > 4 else (each.height, each.width) for each in outlines]
-
-
-def describe_tiff(source: Source, *, name: str | None = None, page: int | None = None, level: int = 0) -> Layout:
-    """Check a TIFF's headers, decoding no pixels.
-
-    The result has `shape` (H, W, C, as shown), `stored_dtype`, `meaning`, `pages` and `levels`.
-    """
-    with open_tiff(FileBytes(source, name or source_name(source))) as tiff:
-        return read_layout(tiff, page, level)
 
 
 def read_layout(tiff: OpenTiff, page: int | None, level: int = 0) -> Layout:
@@ -127,7 +122,7 @@ def read_layout(tiff: OpenTiff, page: int | None, level: int = 0) -> Layout:
     full = tiff.pages.directory(tiff.pages.select(page, 0)[0].outline) if level else first
     orientation = first.tags.valueof(274, full.tags.valueof(274, 1))
     return Layout(
-        file=tiff.file,
+        files=[tiff.file],
         planes=planes,
         page=page,
         height=int(first.imagelength),
@@ -241,7 +236,14 @@ def _planes(tiff: OpenTiff, directory: Any, shift: int, first_band: int) -> list
     _ = directory.decode, directory.jpegtables, [directory.tags.valueof(code) for code in (292, 529, 530, 532, 42113)]
     return [
         Plane(
-            directory, offsets[index], counts[index], index * down * across, first_band + index, samples, rows, columns
+            directory,
+            offsets[index, None],
+            counts[index, None],
+            index * down * across,
+            first_band + index,
+            samples,
+            rows,
+            columns,
         )
         for index in range(count)
     ]

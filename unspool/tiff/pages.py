@@ -16,7 +16,7 @@ import tifffile
 
 from unspool.common.errors import InputError
 from unspool.common.shared_cache import SharedCache
-from unspool.tiff.directories import SUB_DIRECTORIES, BrokenDirectory, RawDirectory, RawTiff
+from unspool.tiff.directories import POSITION_TAGS, SUB_DIRECTORIES, BrokenDirectory, RawDirectory, RawTiff
 
 REDUCED, MASK = 1, 4  # bits of NewSubfileType
 EXIF_TAG, EXIF_THUMBNAIL_SIDE = 34665, 160
@@ -77,6 +77,7 @@ class PageFinder:
 
     def __init__(self, tiff: tifffile.TiffFile, raw: RawTiff, name: str, identify: Callable[[], Hashable]) -> None:
         self._tiff, self._raw, self._name, self._identify = tiff, raw, name, identify
+        self._loaded: dict[int, Any] = {}
 
     def select(self, page: int | None, level: int) -> list[PagePlace]:
         """The one page asked for, or the pages that are the channels of one image."""
@@ -129,11 +130,22 @@ class PageFinder:
 
     def directory(self, outline: Outline) -> Any:
         """tifffile's reading of a directory. It corrects those of LSM and NDPI files as it opens them."""
-        tiff = self._tiff
-        if outline.number == 0 or (outline.number is not None and (tiff.is_lsm or tiff.is_ndpi)):
-            return tiff.pages[outline.number].aspage()
-        tiff.filehandle.seek(outline.offset)
-        return tifffile.TiffPage(tiff, index=(0, 0) if outline.number is None else outline.number)
+        tiff, number = self._tiff, outline.number
+        if outline.offset not in self._loaded:
+            if number == 0 or (number is not None and (tiff.is_lsm or tiff.is_ndpi)):
+                self._loaded[outline.offset] = tiff.pages[number].aspage()
+            else:
+                tiff.filehandle.seek(outline.offset)
+                self._loaded[outline.offset] = tifffile.TiffPage(tiff, index=(0, 0) if number is None else number)
+        return self._loaded[outline.offset]
+
+    def forget_positions(self) -> None:
+        """tifffile holds a Python integer for each tile, and its objects form cycles that are seldom collected."""
+        for directory in [self._tiff.pages.first, *self._loaded.values()]:
+            directory.dataoffsets = directory.databytecounts = ()
+            for code in POSITION_TAGS:
+                if code in directory.tags:
+                    directory.tags[code].value = ()
 
     def _whole_number(self, option: str, value: Any) -> int:
         try:

@@ -1,20 +1,22 @@
 """The public reader: checks the request, allocates the result and has the engine fill it."""
 
-import math
-import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
 
 import numpy as np
 
 from unspool.common.devices import Array, Device, array_module, resolve_device
 from unspool.common.errors import InputError
-from unspool.common.limits import check_limit
-from unspool.common.sources import Source, check_region, source_name
+from unspool.common.sources import Region, Source, check_region
+from unspool.common.tensors import check_normalization, check_sources, check_white_level, empty_result, memory_reported
+from unspool.tiff.alike import read_layouts
 from unspool.tiff.engine import Task, check_size, plan_tasks, run_on_cpu
-from unspool.tiff.layout import Layout, describe_tiff
+from unspool.tiff.file_bytes import FileBytes
+from unspool.tiff.layout import Layout
 from unspool.tiff.uploads import slab_scale
 from unspool.tiff.values import as_stored, check_viewable, coefficients, stored_window
+
+SEGMENTS_AT_A_TIME = 2**19  # whose positions are held, at 16 bytes each
 
 
 def read_tiffs(
@@ -48,50 +50,67 @@ def read_tiffs(
     stored = kind == "stored"
     if stored and not (mean is None and std is None and white_level is None):
         raise InputError('dtype="stored" returns samples unchanged. Leave out mean, std and white_level.')
-    if white_level is not None and not (isinstance(white_level, numbers.Real) and 0 < white_level < math.inf):
-        raise InputError(f"white_level is {white_level!r}; give one positive number.")
+    check_white_level(white_level)
     place = resolve_device(device)
-    layouts = _describe_all(sources, names, page, level)
-    regions = [check_region(region, *_shape(layout, stored)[:2], layout.name) for layout in layouts]
-    for layout, (_, _, height, width) in zip(layouts, regions, strict=True):
-        check_size(layout, height, width)
-        if not stored:
-            check_viewable(layout)
-    _check_alike(layouts, stored)
-    bands = _shape(layouts[0], stored)[2]
-    means, stds = _per_band("mean", mean, 0, bands), _per_band("std", std, 1, bands)
-    if not stds.all():
-        raise InputError(f"std is {std!r}; it divides, so no value may be 0.")
-
-    xp = array_module(place)
-    shape = (len(layouts), bands, *regions[0][2:])
-    try:
-        batch = xp.empty(shape, layouts[0].stored_dtype if stored else kind)
-        tasks = []
-        for layout, window, picture in zip(layouts, regions, batch, strict=True):
-            scale = slab_scale(layout) if place == "gpu" else 1
-            if stored:
-                tasks += plan_tasks(layout, window, picture, None, scale)
-            else:
-                target = as_stored(picture, layout.orientation)
-                window = stored_window(window, layout.orientation, layout.height, layout.width)
-                white = white_level if layout.palette is None else None  # a colour map has its own white
-                tasks += plan_tasks(layout, window, target, xp.asarray(coefficients(layout, white, means, stds)), scale)
-        _runner(place)(tasks)
-    except MemoryError as error:
-        raise InputError(
-            f"{layouts[0].name}: a {kind} result of shape {shape} does not fit in the {place.upper()}'s free memory. "
-            "Read fewer files at a time, or a region."
-        ) from error
+    files = list(map(FileBytes, *check_sources(sources, names, "read_tiffs")))
+    first, batch, filled = None, None, 0
+    for layouts in _in_lots(read_layouts(files, page, level)):
+        first = first or layouts[0]
+        *size, bands = _shape(first, stored)
+        window = check_region(region, size[0], size[1], first.name)
+        for layout in layouts:
+            _check_alike(layout, first, stored)
+            check_size(layout, *window[2:])
+            if not stored:
+                check_viewable(layout)
+        means, stds = check_normalization(mean, std, bands)
+        shape = (len(files), bands, *window[2:])
+        with memory_reported(first.name, kind, shape, place):
+            if batch is None:
+                batch = empty_result(shape, first.stored_dtype if stored else kind, place)
+            tasks = []
+            for layout in layouts:
+                target, filled = batch[filled : filled + len(layout.files)], filled + len(layout.files)
+                if stored:
+                    tasks += stored_tasks(layout, window, target, place)
+                else:
+                    tasks += shown_tasks(layout, window, target, coefficients(layout, white_level, means, stds), place)
+            run_tasks(tasks, place)
     return batch
 
 
-def _runner(device: Device) -> Callable[[Sequence[Task]], None]:
+def stored_tasks(layout: Layout, window: Region, target: Array, device: Device) -> list[Task]:
+    """The tasks that copy a window of the stored samples to an N,C,H,W target."""
+    return plan_tasks(layout, window, target, None, slab_scale(layout) if device == "gpu" else 1)
+
+
+def shown_tasks(layout: Layout, region: Region, target: Array, terms: np.ndarray, device: Device) -> list[Task]:
+    """The tasks that write a region of the upright picture, as floats."""
+    window = stored_window(region, layout.orientation, layout.height, layout.width)
+    scale = slab_scale(layout) if device == "gpu" else 1
+    return plan_tasks(layout, window, as_stored(target, layout.orientation), array_module(device).asarray(terms), scale)
+
+
+def run_tasks(tasks: Sequence[Task], device: Device) -> None:
     if device == "cpu":
-        return run_on_cpu
+        return run_on_cpu(tasks)
     from unspool.tiff.gpu import run_on_gpu  # needs CuPy
 
-    return run_on_gpu
+    return run_on_gpu(tasks)
+
+
+def _in_lots(layouts: Iterable[Layout]) -> Iterator[list[Layout]]:
+    """Usually one list of them all. But the tables of large tiled files can take more memory than their regions do."""
+    lot: list[Layout] = []
+    segments = 0
+    for layout in layouts:
+        lot.append(layout)
+        segments += sum(plane.offsets.size for plane in layout.planes)
+        if segments >= SEGMENTS_AT_A_TIME:
+            yield lot
+            lot, segments = [], 0
+    if lot:
+        yield lot
 
 
 def _check_dtype(dtype: object) -> str:
@@ -101,48 +120,19 @@ def _check_dtype(dtype: object) -> str:
     raise InputError(f'dtype is {dtype!r}; use "float32", "float16" or "stored".')
 
 
-def _describe_all(sources: Sequence[Source], names: Sequence[str] | None, page: int | None, level: int) -> list[Layout]:
-    single = isinstance(sources, str | bytes | bytearray | memoryview) or getattr(sources, "ndim", 2) < 2
-    if not hasattr(sources, "__iter__") or (single and getattr(sources, "dtype", np.uint8) == np.uint8):
-        raise InputError("read_tiffs takes a list of files. For one file, pass [source].")
-    sources = list(sources)
-    if not sources:
-        raise InputError("read_tiffs was given no files. Pass at least one.")
-    check_limit("batch", len(sources), "The call")
-    if names is None:
-        names = [source_name(source, index) for index, source in enumerate(sources)]
-    if len(names) != len(sources):
-        raise InputError(f"There are {len(names)} names for {len(sources)} files. Give one for each.")
-    return [
-        describe_tiff(source, name=name, page=page, level=level) for source, name in zip(sources, names, strict=True)
-    ]
-
-
 def _shape(layout: Layout, stored: bool) -> tuple[int, int, int]:
     return (layout.height, layout.width, layout.stored_bands) if stored else layout.shape
 
 
-def _check_alike(layouts: list[Layout], stored: bool) -> None:
-    first = layouts[0]
-    for layout in layouts[1:]:
-        if _shape(layout, stored) != _shape(first, stored):
-            sizes = ["x".join(map(str, _shape(each, stored))) for each in (layout, first)]
-            raise InputError(
-                f"{layout.name} is {sizes[0]} (height, width, bands), but {first.name} is {sizes[1]}. "
-                "Files in one call must be the same size; read different sizes in separate calls."
-            )
-        if stored and layout.stored_dtype != first.stored_dtype:
-            raise InputError(
-                f"{layout.name} holds {layout.stored_dtype} samples, but {first.name} holds {first.stored_dtype}. "
-                'Read them in separate calls, or with dtype="float32".'
-            )
-
-
-def _per_band(option: str, value: float | Sequence[float] | None, default: float, bands: int) -> np.ndarray:
-    try:
-        values = np.ravel(np.asarray(default if value is None else value, np.float32))
-    except (TypeError, ValueError):
-        values = np.empty(0, np.float32)
-    if len(values) not in (1, bands) or not np.isfinite(values).all():
-        raise InputError(f"{option} is {value!r}; give one finite number, or one for each of the {bands} bands.")
-    return values
+def _check_alike(layout: Layout, first: Layout, stored: bool) -> None:
+    if _shape(layout, stored) != _shape(first, stored):
+        sizes = ["x".join(map(str, _shape(each, stored))) for each in (layout, first)]
+        raise InputError(
+            f"{layout.name} is {sizes[0]} (height, width, bands), but {first.name} is {sizes[1]}. Files in one call "
+            "must be the same size. Read different sizes in separate calls, or resize them with read_images."
+        )
+    if stored and layout.stored_dtype != first.stored_dtype:
+        raise InputError(
+            f"{layout.name} holds {layout.stored_dtype} samples, but {first.name} holds {first.stored_dtype}. "
+            'Read them in separate calls, or with dtype="float32".'
+        )

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from unspool.tiff.slabs import decode_slab, fill_jobs
+from unspool.tiff.file_bytes import copy_jobs
+from unspool.tiff.segments import decode_slab, fill_jobs
 from unspool.tiff.streaming_copy import streaming_copy
 from unspool.tiff.threads import Job
 from unspool.tiff.uploads import COLOURING_GROWTH, GAP_BYTES, TABLE_BYTES, Upload
@@ -34,18 +35,19 @@ class Staging:
         height, row_bytes = slabs[0].plane.segment_height, slabs[0].row_bytes
         written = self.table[1::2]
         exact = written == height * row_bytes
-        lasts = np.cumsum([len(slab.segments) for slab in slabs]) - 1
-        exact[lasts] |= written[lasts] == [((slab.rows - 1) % height + 1) * row_bytes for slab in slabs]
+        files = [len(slab.files) for slab in slabs]
+        lasts = np.cumsum(np.repeat([len(slab.segments) for slab in slabs], files)) - 1
+        exact[lasts] |= written[lasts] == np.repeat([(slab.rows - 1) % height + 1 for slab in slabs], files) * row_bytes
         return bool(exact.all())
 
     def _copy_segments(self) -> list[Job]:
         slabs = [task.slab for task in self.work.tasks]
-        offsets = np.concatenate([slab.offsets for slab in slabs])
-        counts = np.concatenate([slab.counts for slab in slabs])
-        order, table_bytes = np.argsort(offsets), TABLE_BYTES * len(counts)
-        starts, jobs = slabs[0].layout.file.copy_jobs(
-            offsets[order], counts[order], self.pinned[table_bytes:], streaming_copy, gap=GAP_BYTES
-        )
+        owners = np.concatenate([np.repeat(slab.files, len(slab.segments)) for slab in slabs])
+        offsets = np.concatenate([slab.offsets.ravel() for slab in slabs])
+        counts = np.concatenate([slab.counts.ravel() for slab in slabs])
+        order, table_bytes = np.lexsort((offsets, owners)), TABLE_BYTES * len(counts)
+        ranges, target = (owners[order], offsets[order], counts[order]), self.pinned[table_bytes:]
+        starts, jobs = copy_jobs(slabs[0].layout.files, *ranges, target, streaming_copy, gap=GAP_BYTES)
         self.table = self.pinned[:table_bytes].view(np.int32)
         self.table[2 * order], self.table[1::2] = table_bytes + starts, counts
         self.packed_bytes = int(table_bytes + starts[-1] + counts[order[-1]])
@@ -53,7 +55,7 @@ class Staging:
 
     def _colour(self) -> None:
         [task] = self.work.tasks
-        samples = decode_slab(task.slab, self.pinned)[task.crop]
+        [samples] = decode_slab(task.slab, self.pinned)[task.crop]
         rows_each = self.work.sample_bytes // (COLOURING_GROWTH * task.slab.row_bytes)
         for row in range(0, len(samples), rows_each):
             self.colours.append(np.ascontiguousarray(coloured(task.slab.layout, samples[row : row + rows_each])))

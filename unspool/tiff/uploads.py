@@ -81,6 +81,6 @@ def _route(task: Task) -> tuple[str | None, int]:
     if codec is None or task.needs_colouring:
         return None, 0
     counts = slab.counts
-    size = int(counts.sum()) + len(counts) * (TABLE_BYTES + GAP_BYTES)
+    size = int(counts.sum()) + counts.size * (TABLE_BYTES + GAP_BYTES)
     fits = max(counts.max(), slab.plane.segment_height * slab.row_bytes) <= LARGEST_SEGMENT[codec]
     return (codec, size) if fits and counts.all() and size <= 2 * slab.buffer_bytes + 2**16 else (None, 0)

@@ -94,7 +94,8 @@ def coefficients(
     elif kind == "i":
         white, mirror = 2.0 ** (layout.bits - 1), -1.0
     else:
-        white = mirror = white_level or (2.0**layout.bits - 1 if layout.palette is None else 65535.0)
+        # A colour map has its own white.
+        white = mirror = (white_level or 2.0**layout.bits - 1) if layout.palette is None else 65535.0
     inverted = np.zeros(layout.shape[2], bool)
     if layout.photometric == PHOTOMETRIC.MINISWHITE:
         samples = layout.directory.samplesperpixel
