@@ -6,7 +6,6 @@ On the CPU the sizes are a hundredth of the GPU's. Memory is the peak that a cal
 """
 
 import argparse
-import ctypes
 import functools
 import gc
 import math
@@ -26,6 +25,7 @@ from tests.pictures import psnr
 from tests.tiff.files import tiff
 from unspool import Codec, read_frames, read_tiffs
 from unspool.common.devices import array_module, resolve_device, to_host
+from unspool.common.heap import trim_heap
 
 CORNER = np.s_[-256:, -256:]  # An offset that overflowed would show at the end.
 
@@ -91,7 +91,7 @@ def cases(factor: int, codec: Codec, folder: Path) -> Iterator[Case]:
 
 def added_memory(work: Callable[[], Any], device: str) -> tuple[Any, dict[str, int]]:
     gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)
+    trim_heap()
     if device == "gpu":
         array_module("gpu").get_default_memory_pool().free_all_blocks()
     with sampling(lambda: megabytes(device), 0.005) as used:

@@ -11,7 +11,6 @@ import argparse
 import gc
 import importlib
 import multiprocessing
-import os
 import tempfile
 import time
 from collections.abc import Callable
@@ -56,7 +55,7 @@ def write_inputs(folder: Path, height: int, width: int) -> None:
     image = image + np.random.default_rng(0).integers(0, 256, image.shape, np.uint8)
     np.save(folder / "expected.npy", image[CHECKED_ROWS].transpose(2, 0, 1) / np.float32(65535))
     for layout, options in LAYOUTS.items():
-        tifffile.imwrite(folder / layout, image, photometric="rgb", maxworkers=os.cpu_count(), **options)
+        tifffile.imwrite(folder / layout, image, photometric="rgb", maxworkers=core_count(), **options)
 
 
 def stock_reader(device: str, dynamic: bool) -> Callable[[list[np.ndarray]], Any]:

@@ -6,7 +6,6 @@ Clips are made once and kept in the temporary folder. `inputs` only makes them.
 """
 
 import argparse
-import ctypes
 import functools
 import io
 import logging
@@ -26,6 +25,7 @@ from benchmarks.measure import megabytes, sampling, save, seconds, spread
 from unspool import read_frames
 from unspool.common.cores import core_count
 from unspool.common.devices import array_module, resolve_device, to_host
+from unspool.common.heap import trim_heap
 from unspool.common.outputs import atomic_output
 
 FPS = 30
@@ -213,7 +213,7 @@ def no_b_frames(results: Results, args: argparse.Namespace) -> None:
 
 def cost(read: Callable[[], Any], device: str, runs: int) -> dict[str, Any]:
     times = seconds(read, runs=runs)
-    ctypes.CDLL(None).malloc_trim(0)
+    trim_heap()
     with sampling(lambda: megabytes(device), 0.002) as used:
         read()
     host, gpu = (np.max(used, axis=0) - used[0]).round(1).tolist()

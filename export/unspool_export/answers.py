@@ -49,7 +49,7 @@ def compare(
         data = optimized_jpeg(image, quality)
         return framed(len(data), imagecodecs.jpeg8_decode(data))
 
-    tally = _Tally(classifiers)
+    scores = _Scores(classifiers)
     with ThreadPoolExecutor(core_count()) as pool:
         for group in _groups(images):
             originals = [pool.submit(framed, 0, image) for image in group]
@@ -61,8 +61,8 @@ def compare(
                 files = codec.encode_batch(group, quality, **options)
                 pairs = zip(files, codec.decode_batch(files), strict=True)
                 copies["unspool", quality] = [pool.submit(framed, len(file), to_host(seen)) for file, seen in pairs]
-            tally.add(originals, copies)
-    return tally.results(labels)
+            scores.add(originals, copies)
+    return scores.results(labels)
 
 
 def saving(curves: Mapping[str, Sequence[Row]], classifier: str) -> dict[str, Any]:
@@ -120,7 +120,7 @@ def _groups(images: Iterable[np.ndarray]) -> Iterator[list[np.ndarray]]:
         yield group
 
 
-class _Tally:
+class _Scores:
     """Each image's size, divergence and top class, for every codec, quality and classifier."""
 
     def __init__(self, classifiers: Mapping[str, Classifier]) -> None:
