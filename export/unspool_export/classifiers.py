@@ -33,7 +33,7 @@ class Framing:
         """H,W,3 uint8 to 3,H,W uint8."""
         sides, resize = image.shape[:2], self.resize
         size = [resize * side // min(sides) for side in sides] if isinstance(resize, int) else resize
-        pixels = torch.from_numpy(np.require(image, requirements="CW"))[None].permute(0, 3, 1, 2)
+        pixels = torch.from_numpy(np.require(image, requirements=["C", "W"]))[None].permute(0, 3, 1, 2)
         resized = functional.interpolate(pixels, size, mode=self.filter, antialias=True)[0]
         top, left = (round((have - want) / 2) for have, want in zip(resized.shape[1:], self.crop, strict=True))
         return resized[:, top : top + self.crop[0], left : left + self.crop[1]]
@@ -84,7 +84,7 @@ def _find(name: str) -> Path:
     import timm
 
     try:
-        repository = name if "/" in name else timm.models.get_pretrained_cfg(name).hf_hub_id
+        repository = name if "/" in name else timm.models.get_pretrained_cfg_value(name, "hf_hub_id") or name
         return Path(huggingface_hub.snapshot_download(repository, allow_patterns=["*.json", "model*.safetensors"]))
     except Exception as error:
         raise InputError(

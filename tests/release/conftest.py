@@ -17,14 +17,20 @@ def stored(tmp_path_factory):
 
 
 @pytest.fixture(scope="package")
-def released_checkpoint(tmp_path_factory):
-    """The weights that the release shipped, as a whole version 1 checkpoint."""
-    command = ["git", "archive", f"{RELEASE}:unspool/codec/weights"]
+def released_code(tmp_path_factory):
+    """The release's own packages, from the history."""
+    command = ["git", "archive", RELEASE, "unspool", "export"]
     try:
         tar = subprocess.run(command, cwd=RECORDED.parents[2], capture_output=True, check=True).stdout
     except (OSError, subprocess.CalledProcessError):
         pytest.skip(f"needs a clone whose history has {RELEASE}")
-    folder = tmp_path_factory.mktemp("checkpoint")
+    folder = tmp_path_factory.mktemp("release")
     with tarfile.open(fileobj=io.BytesIO(tar)) as archive:
         archive.extractall(folder, filter="data")
     return folder
+
+
+@pytest.fixture(scope="package")
+def released_checkpoint(released_code):
+    """The weights that the release shipped, as a whole version 1 checkpoint."""
+    return released_code / "unspool" / "codec" / "weights"
