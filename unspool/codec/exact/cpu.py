@@ -173,7 +173,7 @@ def _record_tile(model: np.ndarray, rank_of: np.ndarray, samples: np.ndarray) ->
             records[band],
             np.empty(LANES, np.uint32),
             np.empty(0, np.uint16),
-            0,
+            np.int64(0),
         )
     return records
 

@@ -180,7 +180,7 @@ def _read_tables(numbers: np.ndarray, at: int, record: np.ndarray, before: int) 
 def _words(numbers: np.ndarray, bands: int, lowest: int, highest: int) -> np.ndarray:
     records, listed = np.zeros((bands, BAND_WORDS), np.int32), np.empty(len(numbers) + 1, np.int32)
     parts = [records.ravel()]
-    at = tables = levels = 0
+    at = tables = levels = np.int64(0)  # Numba would compile each callee again for a literal.
     for record in records:
         at = _read_weights(numbers, _read_levels(numbers, at, record, listed[levels:], lowest, highest), record)
         record[AT_LEVELS] = levels

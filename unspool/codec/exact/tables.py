@@ -13,42 +13,46 @@ _CANDIDATES = 8  # A context may share one of this many latest tables.
 
 
 @jit
-def _cost(counts: np.ndarray) -> float:
-    """Bits for these tokens and their table."""
-    bits, total = float(_BITS_A_TABLE), counts.sum()
-    for count in counts:
+def _cost(first: np.ndarray, second: np.ndarray) -> float:
+    """Bits for the tokens of two contexts, and one table for both."""
+    bits, total = float(_BITS_A_TABLE), 0
+    for token in range(TOKENS):
+        count = first[token] + second[token]
         if count:
-            bits += _BITS_A_TOKEN + count * np.log2(total / count)
-    return bits
+            bits += _BITS_A_TOKEN - count * np.log2(count)
+            total += count
+    return bits + total * np.log2(total) if total else 0.0
 
 
 @jit
+def _merge(counts: np.ndarray, merged: np.ndarray, chosen: np.ndarray) -> int:
+    """Add each context's counts to the table where they cost least, and return how many tables that makes."""
+    costs, made = np.zeros(CONTEXTS), 0
+    for context in range(CONTEXTS):
+        best, least = made, _cost(merged[made], counts[context])
+        chosen[context] = max(made - 1, 0)
+        if least:
+            for table in range(max(made - _CANDIDATES, 0), made):
+                added = _cost(merged[table], counts[context]) - costs[table]
+                if added < least:
+                    best, least = table, added
+            chosen[context], made = best, max(made, best + 1)
+            costs[best] += least
+            for token in range(TOKENS):
+                merged[best, token] += counts[context, token]
+    return made
+
+
 def choose_tables(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """From [contexts, tokens] counts: each context's table, and the tables as the square roots that a file stores.
 
     The uncertainty of a count's square root does not depend on the count, so equal steps in it waste the least.
     """
-    merged, costs, made = np.zeros((CONTEXTS, TOKENS), np.int64), np.zeros(CONTEXTS), 0
-    chosen = np.zeros(CONTEXTS, np.int64)
-    for context in range(CONTEXTS):
-        if not counts[context].any():
-            chosen[context] = max(made - 1, 0)
-            continue
-        best, least = made, _cost(counts[context])
-        for table in range(max(made - _CANDIDATES, 0), made):
-            added = _cost(merged[table] + counts[context]) - costs[table]
-            if added < least:
-                best, least = table, added
-        chosen[context], made = best, max(made, best + 1)
-        merged[best] += counts[context]
-        costs[best] += least
-    roots = np.zeros((made, TOKENS), np.int64)
-    for table in range(made):
-        step = max(1.5, np.sqrt(merged[table].max()) / 127)
-        for token in range(TOKENS):
-            if merged[table, token]:
-                roots[table, token] = max(1, round(np.sqrt(merged[table, token]) / step))
-    return chosen, roots
+    merged, chosen = np.zeros((CONTEXTS, TOKENS), np.int64), np.zeros(CONTEXTS, np.int64)
+    made = _merge(counts, merged, chosen)
+    roots = np.sqrt(merged[:made])
+    steps = np.maximum(1.5, roots.max(1, keepdims=True) / 127)
+    return chosen, np.maximum(np.rint(roots / steps), roots > 0).astype(np.int64)
 
 
 @jit
