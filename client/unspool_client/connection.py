@@ -1,4 +1,9 @@
-"""One request at a time to one server: its deadline, its retries, and whether it travels through shared memory."""
+"""Sending a request to one server: its deadline, its retries, and whether it travels through shared memory.
+
+A result's size is known only from the files' headers, which the client cannot read. So a request says how much room it
+has, and the server either fills that or answers with the size that it needs, before decoding anything. The client then
+makes a larger region, or splits the call.
+"""
 
 import contextlib
 import functools

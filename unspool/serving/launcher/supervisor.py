@@ -1,4 +1,9 @@
-"""Starting Triton, watching it, and leaving nothing behind."""
+"""Starting Triton, watching it, and leaving nothing behind.
+
+`serve` builds a repository in a temporary folder and runs Triton on it as a child. While that runs, it does what Triton
+does not: it restarts Triton when a model's process dies, takes back the shared memory of clients that are gone, and
+under poll mode passes on changes to the user's models. A signal ends the child, its processes and its segments.
+"""
 
 import contextlib
 import os

@@ -11,6 +11,7 @@ from find_libpython import find_libpython
 
 from unspool.common.errors import SetupError
 from unspool.serving import backends
+from unspool.serving.models import numpy_2
 
 PYTHON_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
 
@@ -36,7 +37,7 @@ def prepare(scratch: Path) -> tuple[list[str], dict[str, str]]:
     for file in (*filter(Path.is_file, (home / "backends" / "python").iterdir()), stub):
         shutil.copyfile(file, python_backend / file.name)
     (python_backend / stub.name).chmod(0o755)
-    shutil.copyfile(Path(backends.__file__).with_name("numpy_2.py"), python_backend / "unspool_numpy_2.py")
+    shutil.copyfile(numpy_2.__file__, python_backend / "unspool_numpy_2.py")
     with (python_backend / "triton_python_backend_utils.py").open("a") as utilities:  # Every stub imports these.
         utilities.write(
             "\nimport c_python_backend_utils as _stub, unspool_numpy_2\nunspool_numpy_2.mend(_stub, globals())\n"

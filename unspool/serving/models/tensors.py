@@ -6,7 +6,7 @@ import numpy as np
 import triton_python_backend_utils as triton
 
 from unspool.common.devices import Array, array_module
-from unspool.serving.backends.numpy_2 import through_dlpack
+from unspool.serving.models.numpy_2 import through_dlpack
 
 
 def to_tensor(name: str, array: Array) -> Any:
