@@ -1,4 +1,7 @@
-"""Still images of any format: reading them, what their bands mean, resizing and writing."""
+"""Still images of any format: reading them, what their bands mean, resizing and writing.
+
+`read_images` and `result_shape` are in `batch`, which is imported apart because it loads Numba.
+"""
 
 from unspool.images.colours import LossNotice, rgb8_losses, to_rgb8
 from unspool.images.formats import sniff

@@ -17,6 +17,9 @@ class ImageDescription:
     dtype: np.dtype
     meaning: BandMeaning
     pages: int = 1  # that were asked for
+    nodata: int | None = None
+    tags: Tags = field(default_factory=dict)
+    dropped: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -19,15 +19,18 @@ from unspool.tiff.opening import damage_reported
 from unspool.tiff.values import as_shown
 
 
-def describe_image(source: Source, name: str | None = None, page: PageChoice = None) -> ImageDescription:
-    """What `read_picture` would give, from the headers alone."""
+def describe_image(
+    source: Source, name: str | None = None, page: PageChoice = None, *, metadata: bool = False
+) -> ImageDescription:
+    """What `read_picture` would give, from the headers alone. Only a palette's metadata takes decoding."""
     name = name or source_name(source)
     source, kind = identify(source, name)
     if kind == "tiff":
-        return describe_tiff_picture(source, name, page)
+        return describe_tiff_picture(source, name, page, metadata)
     header = _photo_header(source, kind, name, page)
     size = (header.width, header.height) if header.orientation() > 4 else (header.height, header.width)
-    return ImageDescription((*size, header.bands), header.dtype, header.meaning)
+    tags, dropped = header.metadata() if metadata else ({}, ())
+    return ImageDescription((*size, header.bands), header.dtype, header.meaning, tags=tags, dropped=dropped)
 
 
 def read_picture(
@@ -62,10 +65,7 @@ def read_photo(source: Source, name: str | None = None) -> np.ndarray:
 def identify(source: Source, name: str) -> tuple[Source, str | None]:
     """The source in a form that can be read again, which a pipe is not, and its format."""
     file = FileBytes(source, name)
-    if file.data is not None:
-        return file.data, sniff(file.data)
-    with file.open() as opened:
-        return source, sniff(opened.read(16))
+    return source if file.data is None else file.data, sniff(file.head())
 
 
 def _read(source: Source, name: str | None, page: PageChoice, metadata: bool, signed: bool) -> Picture:

@@ -1,5 +1,7 @@
 """A TIFF as a picture: its pixels as a viewer shows them, and the tags from which it can be written again."""
 
+from dataclasses import replace
+
 import numpy as np
 from tifffile import PHOTOMETRIC
 
@@ -18,32 +20,16 @@ from unspool.tiff.pages import SeveralPagesError
 from unspool.tiff.values import as_stored, check_viewable, coefficients, needs_colouring, stored_window
 
 
-def describe_tiff_picture(source: Source, name: str, page: PageChoice) -> ImageDescription:
-    if page != "all":
-        return _describe([describe_tiff(source, name=name, page=page)])
-    with open_tiff(FileBytes(source, name)) as tiff:
-        return _describe(_layouts(tiff, page))
+def describe_tiff_picture(source: Source, name: str, page: PageChoice, with_metadata: bool) -> ImageDescription:
+    return _open(source, name, page, with_metadata, signed=True)[1]
 
 
 def read_tiff_picture(source: Source, name: str, page: PageChoice, with_metadata: bool, signed: bool) -> Picture:
-    tags: Tags = {}
-    dropped: list[str] = []
-    if with_metadata or page == "all":
-        with open_tiff(FileBytes(source, name)) as tiff:
-            layouts = _layouts(tiff, page)
-            if with_metadata:
-                tags, dropped = _metadata(tiff, layouts)
-    else:
-        layouts = [describe_tiff(source, name=name, page=page)]
-    description, first = _describe(layouts, signed), layouts[0]
-    pixels = np.empty((len(layouts), *description.shape), description.dtype)
+    layouts, image = _open(source, name, page, with_metadata, signed)
+    pixels = np.empty((len(layouts), *image.shape), image.dtype)
     for layout, target in zip(layouts, pixels, strict=True):
-        _fill(layout, (0, 0, *description.shape[:2]), target)
-    if first.palette is not None and with_metadata and not all(map(_colours_tell_indices, layouts)):
-        lost = {metadata.COLOUR_MAP, metadata.NODATA}
-        dropped += ["the palette's indices (expanded to RGB)", *metadata.names_of({c: tags[c] for c in lost & {*tags}})]
-        tags = metadata.without(tags, lost)
-    return Picture(pixels if len(pixels) > 1 else pixels[0], first.meaning, _nodata(first), tags, tuple(dropped))
+        _fill(layout, (0, 0, *image.shape[:2]), target)
+    return Picture(pixels if len(pixels) > 1 else pixels[0], image.meaning, image.nodata, image.tags, image.dropped)
 
 
 def picture_dtype(layout: Layout, signed: bool = True) -> np.dtype:
@@ -71,6 +57,22 @@ def shown_pixels(layout: Layout, region: Region | None = None) -> np.ndarray:
     return pixels
 
 
+def _open(
+    source: Source, name: str, page: PageChoice, with_metadata: bool, signed: bool
+) -> tuple[list[Layout], ImageDescription]:
+    if not with_metadata and page != "all":
+        layouts = [describe_tiff(source, name=name, page=page)]
+        return layouts, _describe(layouts, signed)
+    with open_tiff(FileBytes(source, name)) as tiff:
+        layouts = _layouts(tiff, page)
+        image = _describe(layouts, signed)
+        tags, dropped = _metadata(tiff, layouts) if with_metadata else ({}, [])
+    if with_metadata and layouts[0].palette is not None and not all(map(_colours_tell_indices, layouts)):
+        lost = {code: tags.pop(code) for code in (metadata.COLOUR_MAP, metadata.NODATA) if code in tags}
+        dropped += ["the palette's indices (expanded to RGB)", *metadata.names_of(lost)]
+    return layouts, replace(image, tags=tags, dropped=tuple(dropped))
+
+
 def _layouts(tiff: OpenTiff, page: PageChoice) -> list[Layout]:
     try:
         return [read_layout(tiff, None if page == "all" else page)]  # type: ignore[arg-type]
@@ -82,7 +84,7 @@ def _layouts(tiff: OpenTiff, page: PageChoice) -> list[Layout]:
         return [first, *(read_layout(tiff, number) for number in range(1, error.pages))]
 
 
-def _describe(layouts: list[Layout], signed: bool = True) -> ImageDescription:
+def _describe(layouts: list[Layout], signed: bool) -> ImageDescription:
     first = layouts[0]
     check_size(first, len(layouts) * first.height, first.width)
     for number, layout in enumerate(layouts[1:], 1):
@@ -94,7 +96,7 @@ def _describe(layouts: list[Layout], signed: bool = True) -> ImageDescription:
                 "Take one page at a time.",
             )
         check_size(layout, layout.height, layout.width)
-    return ImageDescription(first.shape, picture_dtype(first, signed), first.meaning, len(layouts))
+    return ImageDescription(first.shape, picture_dtype(first, signed), first.meaning, len(layouts), _nodata(first))
 
 
 def _storage(layout: Layout) -> tuple[object, ...]:

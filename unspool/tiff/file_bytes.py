@@ -65,6 +65,11 @@ class FileBytes:
         view = self.data.data
         return contextlib.nullcontext(lambda offset, count: view[offset : offset + count].tobytes())
 
+    def head(self) -> bytes:
+        """Enough of the first bytes to tell the format."""
+        with self.reading() as read:
+            return read(0, 16)
+
     def identity(self) -> Hashable | None:
         """A key that changes with the contents. Python computes the hash of `bytes` once, and keeps it."""
         if self.data is None:

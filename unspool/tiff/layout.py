@@ -1,6 +1,6 @@
 """What a TIFF's headers say: the image's size and sample type, and where each strip or tile lies."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -96,6 +96,13 @@ class Layout:
         with open_tiff(self.file) as tiff:
             place = tiff.pages.select(self.page, 0)[0]
             return self._shown_sizes([place.outline] if place.shift else tiff.pages.levels(place.outline))
+
+    def part(self, start: int, stop: int) -> "Layout":
+        """The layout of some of the files."""
+        planes = [
+            replace(each, offsets=each.offsets[start:stop], counts=each.counts[start:stop]) for each in self.planes
+        ]
+        return replace(self, files=self.files[start:stop], planes=planes)
 
     def _shown_sizes(self, outlines: list[Outline]) -> list[tuple[int, int]]:
         return [(each.width, each.height) if self.orientation > 4 else (each.height, each.width) for each in outlines]

@@ -1,0 +1,20 @@
+// Runs the resizing kernel without a GPU. Its threads never wait for each other, so they can run one by one.
+#include <math.h>
+
+#define __device__
+#define __global__
+#define asm(...)
+static struct { unsigned x, y, z; } threadIdx, blockIdx, blockDim, gridDim;
+
+#include "source.cu"
+
+extern "C" void launch_resample(unsigned blocks, unsigned bands, unsigned count, unsigned threads, unsigned, unsigned,
+                                Resampled *images, long long *band_offsets, float *terms, int height, int width,
+                                int is_half, void *result) {
+  gridDim = {blocks, bands, count}, blockDim = {threads, 1, 1};
+  for (blockIdx.z = 0; blockIdx.z < count; ++blockIdx.z)
+    for (blockIdx.y = 0; blockIdx.y < bands; ++blockIdx.y)
+      for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x)
+        for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x)
+          resample(images, band_offsets, terms, height, width, is_half, result);
+}
