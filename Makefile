@@ -24,17 +24,19 @@ lint: .venv/$(EXTRA)-dev.installed
 	$(BIN)/mypy
 
 bench: .venv/$(EXTRA)-dev.installed
-	for name in codec tiff video loading serving scaling; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in codec exact tiff video loading serving scaling; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 perf: .venv/$(EXTRA)-dev.installed
 	$(BIN)/python -m benchmarks.perf --install
 
 fuzz: .venv/$(EXTRA)-dev.installed
 	$(BIN)/python -m tests.codec.fuzz_files build/fuzz-files -max_total_time=300
+	$(BIN)/python -m tests.codec.exact.fuzz_files build/fuzz-exact -max_total_time=300
 	$(BIN)/python -m tests.loading.fuzz_shards build/fuzz-shards -max_total_time=300
 
 sanitize: .venv/$(EXTRA)-dev.installed
 	compute-sanitizer --error-exitcode 1 $(BIN)/python -m tests.codec.hostile_on_gpu
+	compute-sanitizer --error-exitcode 1 $(BIN)/python -m tests.codec.exact.hostile_on_gpu
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 
-def test_a_short_fuzzing_run_finds_no_crash(tmp_path):
+@pytest.mark.parametrize("fuzzer", ["tests.codec.fuzz_files", "tests.codec.exact.fuzz_files"])
+def test_a_short_fuzzing_run_finds_no_crash(tmp_path, fuzzer):
     pytest.importorskip("atheris")
     options = [
         tmp_path / "corpus",
@@ -17,9 +18,10 @@ def test_a_short_fuzzing_run_finds_no_crash(tmp_path):
         f"-artifact_prefix={tmp_path}/",
     ]
     run = subprocess.run(
-        [sys.executable, "-m", "tests.codec.fuzz_files", *options],
+        [sys.executable, "-m", fuzzer, *options],
         cwd=Path(__file__).parents[2],
-        env=os.environ | {"TMPDIR": str(tmp_path)},
+        # Compiling the exact method again, with its indices checked, is left to `make fuzz`.
+        env=os.environ | {"TMPDIR": str(tmp_path), "NUMBA_BOUNDSCHECK": "0"},
         capture_output=True,
         errors="replace",
     )

@@ -76,6 +76,10 @@ def test_the_learned_method_keeps_nodata(codec, nodata):
     decoded = to_host(codec.decode(data))
     assert np.array_equal(decoded == nodata, image == nodata) and psnr(image, decoded, 1020) > 28
     assert np.array_equal(to_host(codec.decode(data, (25, 33, 25, 30))) == nodata, image[25:, 33:63] == nodata)
+    canvas = codec.expand([data])
+    with codec._backend.active():
+        blocks = codec._backend.synthesize(*canvas)
+    assert np.array_equal(to_host(codec.assemble([data], blocks)[0]) == nodata, image == nodata)
 
 
 @pytest.mark.parametrize(

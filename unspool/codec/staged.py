@@ -6,13 +6,14 @@ import numpy as np
 
 from unspool.codec.batches import Regions, Routed, plan_together
 from unspool.codec.codec import Codec
-from unspool.codec.format.bitstream import LATENT_PIXELS
+from unspool.codec.format.bitstream import LATENT_PIXELS, parse
 from unspool.codec.learned.backend import check_streams
 from unspool.codec.learned.planning.canvas import Page
 from unspool.codec.learned.planning.plan import CANVAS_COLUMNS, Plan
+from unspool.codec.nodata import mask_of
 from unspool.common.devices import Array
 from unspool.common.errors import InputError
-from unspool.common.sources import Source
+from unspool.common.sources import Source, check_region, source_name
 
 
 class StagedCodec(Codec):
@@ -38,7 +39,14 @@ class StagedCodec(Codec):
         with self._backend.active():
             output = xp.empty(plan.output_size, np.uint8)
             self._backend.scatter(plan, page, xp.ascontiguousarray(xp.asarray(blocks), np.float16), output)
-            return self._backend.views(plan, output)
+            images = self._backend.views(plan, output)
+            for image, source, region in zip(images, sources, regions or [None] * len(images), strict=True):
+                stream = parse(source, name := source_name(source))
+                if (header := stream.header).nodata is not None:
+                    mask_of(stream, header.nodata, check_region(region, header.height, header.width, name)).restore(
+                        image
+                    )
+            return images
 
     def _whole_canvas(self, sources: Sequence[Source], regions: Regions) -> tuple[Plan, Page]:
         plan = plan_together(self.checkpoint, sources, regions)

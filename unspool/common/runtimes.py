@@ -4,7 +4,6 @@ import functools
 import hashlib
 import importlib
 import importlib.util
-import os
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -12,7 +11,7 @@ from typing import Any, TypeAlias
 import onnx
 
 from unspool.common.cache import cached_file
-from unspool.common.cores import core_count
+from unspool.common.cores import cpu_threads
 from unspool.common.devices import gpu_count
 from unspool.common.errors import SetupError
 
@@ -25,7 +24,7 @@ def cpu_session(path: Path) -> Any:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = int(os.environ.get("UNSPOOL_CPU_THREADS", 0)) or core_count()
+    options.intra_op_num_threads = cpu_threads()
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     model = _widened(onnx.load(path, load_external_data=False))
     return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])

@@ -81,15 +81,15 @@ static void launch(unsigned blocks, std::function<void()> kernel) {
   }
 }
 
-extern "C" void launch_decode_tiles(int blocks, Tile *tiles, unsigned char *faults) {
+extern "C" void launch_decode_tiles(int blocks, ExactTile *tiles, unsigned char *faults) {
   launch(blocks, [=] { decode_tiles(tiles, faults); });
 }
 
-extern "C" void launch_count_tokens(int blocks, Tile *tiles, unsigned short *rank_of, unsigned *counts, int copies) {
+extern "C" void launch_count_tokens(int blocks, ExactTile *tiles, unsigned short *rank_of, unsigned *counts, int copies) {
   launch(blocks, [=] { count_tokens(tiles, rank_of, counts, copies); });
 }
 
-extern "C" void launch_encode_tiles(int blocks, Tile *tiles, unsigned short *rank_of, int *spans, unsigned short *slots,
+extern "C" void launch_encode_tiles(int blocks, ExactTile *tiles, unsigned short *rank_of, int *spans, unsigned short *slots,
                                     unsigned char *coded, int *lengths) {
   launch(blocks, [=] { encode_tiles(tiles, rank_of, spans, slots, coded, lengths); });
 }

@@ -1,4 +1,8 @@
-"""The exact method on the CPU, a tile at a time on each core."""
+"""The exact method on the CPU, a tile at a time on each core.
+
+Encoding goes through a page twice: once to count the tokens, from which the tables are made, and once to write them.
+Keeping every token in between would take twice the image's memory.
+"""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -23,13 +27,13 @@ from unspool.codec.exact.layout import (
     PLAIN_TOKENS,
     SLOT_BITS,
     TOKENS,
-    Tile,
+    ExactTile,
 )
 from unspool.codec.exact.plan import ExactPlan, PagePlan
 from unspool.codec.exact.tables import encoder_tables
 from unspool.codec.exact.wavefront import READ_AHEAD, walk, wavefront_steps
 from unspool.codec.format.header import crc32
-from unspool.common.cores import core_count
+from unspool.common.cores import cpu_threads
 from unspool.common.forks import per_process
 from unspool.common.jit import jit
 
@@ -53,7 +57,7 @@ class CpuCoder:
                 _count(_record_tile(model, rank_of, tile.copy()), counts)
             return counts
 
-        threads = core_count(len(tiles))
+        threads = min(cpu_threads(), len(tiles))
         return np.sum(_on_cores(count, range(threads)), 0)
 
     def encode_tiles(
@@ -74,7 +78,7 @@ class CpuCoder:
         def decode_run(run: tuple[PagePlan, np.ndarray]) -> None:
             page, tiles = run
             model = page.unpacked_model()
-            for tile in map(Tile._make, tiles.tolist()):
+            for tile in map(ExactTile._make, tiles.tolist()):
                 pages = (
                     images[page.image].view(f"u{tile.sample_bytes}").reshape(-1, tile.height, tile.width, tile.bands)
                 )
@@ -83,7 +87,7 @@ class CpuCoder:
                     tile.number,
                 )
 
-        runs = -(-_RUNS_A_CORE * core_count() // len(plan.pages))
+        runs = -(-_RUNS_A_CORE * cpu_threads() // len(plan.pages))
         _on_cores(
             decode_run,
             [(page, page.tiles[first::runs]) for page in plan.pages for first in range(min(runs, len(page.tiles)))],
@@ -93,7 +97,7 @@ class CpuCoder:
 
 @per_process
 def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(core_count(), "unspool-exact")
+    return ThreadPoolExecutor(cpu_threads(), "unspool-exact")
 
 
 def _on_cores(work: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
@@ -109,7 +113,7 @@ def _cut(samples: np.ndarray, side: int) -> list[np.ndarray]:
     ]
 
 
-def _decode(model: np.ndarray, coded: np.ndarray, tile: Tile, image: np.ndarray) -> int:
+def _decode(model: np.ndarray, coded: np.ndarray, tile: ExactTile, image: np.ndarray) -> int:
     """Write the tile's part of the image, and return its fault or 0."""
     if crc32(coded) != tile.checksum:
         return BAD_CHECKSUM
@@ -126,7 +130,7 @@ def _decode(model: np.ndarray, coded: np.ndarray, tile: Tile, image: np.ndarray)
 
 
 @jit
-def _decode_tile(model: np.ndarray, stream: np.ndarray, tile: Tile, image: np.ndarray) -> bool:
+def _decode_tile(model: np.ndarray, stream: np.ndarray, tile: ExactTile, image: np.ndarray) -> bool:
     """Write the tile's part of the image, and tell whether its stream was valid."""
     lanes, words = min(tile.rows, LANES), tile.length // 2
     states, cursor = np.full(LANES, LOWEST_STATE, np.uint32), 2 * lanes

@@ -33,7 +33,7 @@ __device__ unsigned warp_crc32(const unsigned char *bytes, long long length) {
 }
 
 struct Decoder {
-  const Tile &tile;
+  const ExactTile &tile;
   const unsigned char *bytes;
   unsigned short *ring;
   long long words, cursor, fetched;
@@ -94,7 +94,7 @@ struct Decoder {
   }
 };
 
-__device__ void copy_plain_tile(const Tile &tile, const unsigned char *bytes) {
+__device__ void copy_plain_tile(const ExactTile &tile, const unsigned char *bytes) {
   const long long pixel = tile.bands * tile.sample_bytes, first = max(0LL, -tile.left);
   const long long run = (min(tile.columns, tile.width - tile.left) - first) * pixel;
   for (long long row = max(0LL, -tile.top); row < min(tile.rows, tile.height - tile.top); ++row) {
@@ -104,7 +104,7 @@ __device__ void copy_plain_tile(const Tile &tile, const unsigned char *bytes) {
   }
 }
 
-__device__ int decode_tile(const Tile &tile, const unsigned char *bytes) {
+__device__ int decode_tile(const ExactTile &tile, const unsigned char *bytes) {
   __shared__ unsigned short ring[RING_WORDS];
   if (warp_crc32(bytes, tile.length) != tile.checksum) return BAD_CHECKSUM;
   if (tile.length == tile.rows * tile.columns * tile.bands * tile.sample_bytes) {
@@ -127,8 +127,8 @@ __device__ int decode_tile(const Tile &tile, const unsigned char *bytes) {
 }
 
 // A tile's `start` counts from the table's own address.
-extern "C" __global__ void __launch_bounds__(LANES) decode_tiles(const Tile *tiles, unsigned char *faults) {
-  const Tile tile = tiles[blockIdx.x];
+extern "C" __global__ void __launch_bounds__(LANES) decode_tiles(const ExactTile *tiles, unsigned char *faults) {
+  const ExactTile tile = tiles[blockIdx.x];
   const int fault = decode_tile(tile, (const unsigned char *)tiles + tile.start);
   if (threadIdx.x == 0) faults[blockIdx.x] = fault;
 }

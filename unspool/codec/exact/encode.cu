@@ -9,7 +9,7 @@ __device__ int token_of(int folded) {
 
 // Gives the wavefront one band's ranks, and either counts their tokens or records them.
 struct Recorder {
-  const Tile &tile;
+  const ExactTile &tile;
   int number;  // of the band
   const unsigned short *rank_of;
   unsigned *counts;
@@ -33,8 +33,8 @@ struct Recorder {
 
 // `counts` is [copies, bands, CONTEXTS, TOKENS]. With only one copy, all warps would queue for the same few counters.
 extern "C" __global__ void __launch_bounds__(LANES)
-    count_tokens(const Tile *tiles, const unsigned short *rank_of, unsigned *counts, int copies) {
-  const Tile tile = tiles[blockIdx.x];
+    count_tokens(const ExactTile *tiles, const unsigned short *rank_of, unsigned *counts, int copies) {
+  const ExactTile tile = tiles[blockIdx.x];
   for (int number = 0; number < tile.bands; ++number) {
     unsigned *own = counts + (blockIdx.x % copies * tile.bands + number) * CONTEXTS * TOKENS;
     Recorder recorder = {tile, number, rank_of, own, nullptr};
@@ -59,9 +59,9 @@ struct Writer {
 // A tile's stream ends at its `start` in `coded`. Its length is 0 if it would be no shorter than the tile's samples.
 // After a tile's `carried` there is as much room again for each band's records.
 extern "C" __global__ void __launch_bounds__(LANES)
-    encode_tiles(const Tile *tiles, const unsigned short *rank_of, const int *spans, const unsigned short *slots,
+    encode_tiles(const ExactTile *tiles, const unsigned short *rank_of, const int *spans, const unsigned short *slots,
                  unsigned char *coded, int *lengths) {
-  const Tile tile = tiles[blockIdx.x];
+  const ExactTile tile = tiles[blockIdx.x];
   const int lane = threadIdx.x, lanes = min((int)tile.rows, LANES), steps = wavefront_steps(tile.rows, tile.columns);
   for (int number = 0; number < tile.bands; ++number) {
     Recorder recorder = {tile, number, rank_of, nullptr, (int *)tile.carried + (number + 1LL) * steps * LANES};

@@ -16,7 +16,7 @@ import cupy
 import numpy as np
 
 from unspool.codec.exact.kernels import KERNELS
-from unspool.codec.exact.layout import CONTEXTS, LANES, TOKENS, Tile, wavefront_steps
+from unspool.codec.exact.layout import CONTEXTS, LANES, TOKENS, ExactTile, wavefront_steps
 from unspool.codec.exact.plan import ExactPlan, PagePlan
 from unspool.codec.exact.tables import encoder_tables
 from unspool.common.devices import Array, to_host
@@ -27,10 +27,10 @@ UPLOAD_BYTES = 2**23
 ENCODING_BYTES = 2**29  # of working memory
 _SAMPLES_A_MODEL = 2**14  # what each band's model counts for in a load
 _ALIGNMENT, _GROWTH = 128, 2**20
-_COLUMN = Tile(*range(len(Tile._fields)))
+_COLUMN = ExactTile(*range(len(ExactTile._fields)))
 
 
-class _Run(NamedTuple):
+class _TileRun(NamedTuple):
     """Tiles that follow each other in a page's plan."""
 
     page: PagePlan
@@ -143,14 +143,14 @@ def _download(array: cupy.ndarray) -> np.ndarray:
     return host.reshape(array.shape)
 
 
-def _loads(plan: ExactPlan) -> Iterator[list[_Run]]:
+def _loads(plan: ExactPlan) -> Iterator[list[_TileRun]]:
     load, left = [], LOAD_SAMPLES
     for page in plan.pages:
-        largest = Tile._make(page.tiles[0].tolist())
+        largest = ExactTile._make(page.tiles[0].tolist())
         places, done = wavefront_steps(largest.rows, largest.columns) * LANES, 0
         while done < len(page.tiles):
             tiles = page.tiles[done : done + -(-left // (places * page.bands))]
-            load.append(_Run(page, tiles, 4 * places * (page.bands > 1)))
+            load.append(_TileRun(page, tiles, 4 * places * (page.bands > 1)))
             done, left = done + len(tiles), left - (len(tiles) * places + _SAMPLES_A_MODEL) * page.bands
             if left <= 0:
                 yield load
@@ -159,7 +159,7 @@ def _loads(plan: ExactPlan) -> Iterator[list[_Run]]:
         yield load
 
 
-def _decode_load(channel: _Channel, load: list[_Run], images: list[cupy.ndarray]) -> None:
+def _decode_load(channel: _Channel, load: list[_TileRun], images: list[cupy.ndarray]) -> None:
     """Both buffers hold the table, then each run's model and bytes. Then come the faults here, and `carried` there."""
     table = np.concatenate([run.tiles for run in load])
     parts = [table.reshape(-1).view(np.uint8)]
@@ -171,7 +171,7 @@ def _decode_load(channel: _Channel, load: list[_Run], images: list[cupy.ndarray]
 
     done, carried = 0, address + size
     for number, (page, tiles, carried_bytes) in enumerate(load):
-        rows, first = table[done : done + len(tiles)], Tile._make(tiles[0].tolist())
+        rows, first = table[done : done + len(tiles)], ExactTile._make(tiles[0].tolist())
         page_bytes = first.height * first.width * first.bands * first.sample_bytes
         rows[:, _COLUMN.start] += starts[2 * number + 2] - first.start
         rows[:, _COLUMN.model] = address + starts[2 * number + 1] if page.model else 0
@@ -215,7 +215,7 @@ def _tile_tables(
         "carried": _address(scratch) + places * scratch_bytes,
         "image": _address(samples),
     }
-    table = np.zeros((len(tops), len(Tile._fields)), np.int64)
+    table = np.zeros((len(tops), len(ExactTile._fields)), np.int64)
     for name, values in columns.items():
         table[:, getattr(_COLUMN, name)] = values
     for first in range(0, len(table), at_once):

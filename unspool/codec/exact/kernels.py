@@ -11,5 +11,5 @@ KERNELS = Kernels(
     "wavefront.cuh",
     "decode.cu",
     "encode.cu",
-    preamble=c_constants(**_NUMBERS) + c_struct(layout.Tile),
+    preamble=c_constants(**_NUMBERS) + c_struct(layout.ExactTile),
 )

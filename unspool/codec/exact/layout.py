@@ -40,7 +40,7 @@ BAD_CHECKSUM = 1
 BAD_STREAM = 2
 
 
-class Tile(NamedTuple):
+class ExactTile(NamedTuple):
     """A tile to decode, and the image that it goes into."""
 
     start: int  # of its bytes

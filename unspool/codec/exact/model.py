@@ -1,4 +1,8 @@
-"""A page's model as a file stores it, a deflated list of small numbers, and as the kernels read it."""
+"""A page's model as a file stores it, a deflated list of small numbers, and as the kernels read it.
+
+The kernels follow a model's offsets and counts without checking them, so unpacking checks every one. Only the weights
+may be anything: the sums that they enter wrap around, and are then clamped.
+"""
 
 import zlib
 from collections.abc import Sequence

@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from unspool.codec.exact.layout import BAD_CHECKSUM, Tile
+from unspool.codec.exact.layout import BAD_CHECKSUM, ExactTile
 from unspool.codec.exact.model import unpack_model
 from unspool.codec.format.header import REMEDY, Bitstream, bad_checksum
 from unspool.common.errors import InputError
 from unspool.common.jit import jit
 from unspool.common.sources import Region
 
-_TILE_FIELDS = len(Tile._fields)
+_TILE_FIELDS = len(ExactTile._fields)
 
 
 class PagePlan(NamedTuple):
@@ -23,7 +23,7 @@ class PagePlan(NamedTuple):
     dtype: np.dtype
     model: bytes
     coded: np.ndarray  # the tiles' bytes, end to end. The device checks them, which spreads that work too.
-    tiles: np.ndarray  # a row of Tile's fields for each
+    tiles: np.ndarray  # a row of ExactTile's fields for each
 
     def unpacked_model(self) -> np.ndarray:
         """Empty if the page has none, because all its tiles hold plain samples."""
@@ -72,7 +72,7 @@ def _wanted_tiles(
         for column in columns:
             number = first + row * -(-all_width // side) + column
             length = offsets[number + 1] - offsets[number]
-            tile = Tile(
+            tile = ExactTile(
                 start, length, checksums[number], number,
                 min(side, all_height - row * side), min(side, all_width - column * side),
                 row * side - top, column * side - left, height, width, bands, sample_bytes, 0, 0, 0,

@@ -26,7 +26,7 @@ __device__ int wavefront_steps(int rows, int columns) {
 
 // `coder.rank(band, sample)` reads or writes the sample. Every lane calls it at every step.
 template <class Coder>
-__device__ void walk(const Tile &tile, int number, Coder &coder) {
+__device__ void walk(const ExactTile &tile, int number, Coder &coder) {
   __shared__ __align__(16) int band[BAND_WORDS];
   __shared__ Passed delayed[LARGEST_TILE + 2 * MARGIN - LANES * LAG + 1];
   const int lane = threadIdx.x, rows = tile.rows, columns = tile.columns;

@@ -50,7 +50,9 @@ class _Flag(enum.IntEnum):
     BAND_TABLE = 8
 
 
-class _Description(NamedTuple):
+class _Expected(NamedTuple):
+    """What a description says, and what that makes of the index."""
+
     header: Header
     tiles: int
     length_bytes: int  # of a tile's length in the index
@@ -151,7 +153,7 @@ def _pack_description(header: Header, long_tiles: bool) -> bytes:
 
 
 @functools.lru_cache(maxsize=4096)
-def _describe(stored: bytes) -> _Description:
+def _describe(stored: bytes) -> _Expected:
     fields = Fields(stored)
     size = fields.varint(), fields.varint()
     if not 0 < min(size) <= max(size) < 2**32:
@@ -161,7 +163,7 @@ def _describe(stored: bytes) -> _Description:
     header = settings._replace(shape=(*shape[:-3], *size, *shape[2:][-1:]))
     exact = header.max_error is not None
     tiles = header.pages * (1 + header.plane_tiles) if exact else len(header.groups) * header.plane_tiles
-    return _Description(header, tiles, length_bytes, _short_index(tiles, length_bytes), 3 * header.lanes)
+    return _Expected(header, tiles, length_bytes, _short_index(tiles, length_bytes), 3 * header.lanes)
 
 
 @functools.lru_cache(maxsize=128)
