@@ -8,14 +8,16 @@ from unspool.common.errors import InputError, SetupError
 if TYPE_CHECKING:
     from unspool.codec import Codec
     from unspool.images.batch import read_images
+    from unspool.loading.pack.iterables import pack
     from unspool.tiff import read_tiffs
     from unspool.video import read_frames
 
-__all__ = ["Codec", "InputError", "SetupError", "read_frames", "read_images", "read_tiffs"]
+__all__ = ["Codec", "InputError", "SetupError", "pack", "read_frames", "read_images", "read_tiffs"]
 
 # Each of these pulls in a large library, so it is imported on first use.
 _HOMES = {
     "Codec": "unspool.codec",
+    "pack": "unspool.loading.pack.iterables",
     "read_images": "unspool.images.batch",
     "read_tiffs": "unspool.tiff",
     "read_frames": "unspool.video",

@@ -46,7 +46,8 @@ def source(tmp_path):
 
 @pytest.mark.parametrize("write", [datasets.write_folders, datasets.write_tars, datasets.write_squirrel])
 def test_images_keep_their_labels_and_the_report_is_true(write, codec, device, tmp_path, capsys):
-    pack(write(tmp_path / "source", [3, 2]), tmp_path / "out", "--quality", 4, "--samples-per-shard", 3, device=device)
+    options = ["--quality=4", "--tune=psnr", "--samples-per-shard=3"]
+    pack(write(tmp_path / "source", [3, 2]), tmp_path / "out", *options, device=device)
     files = {int(sample["cls"]): sample["nic"] for sample in samples(tmp_path / "out").values()}
     assert sorted(files) == list(range(5))
     for number, file in files.items():
@@ -55,9 +56,12 @@ def test_images_keep_their_labels_and_the_report_is_true(write, codec, device, t
         assert datasets.psnr(*map(to_host, codec.decode_batch([file, alone]))) > 38
     report, progress = capsys.readouterr()
     assert "5 images into 2 shard(s)" in report and "shard 2 of 2" in progress
-    stored = np.ndarray.tobytes if write is datasets.write_squirrel else datasets.as_file
-    before, after = sum(len(stored(datasets.picture(n))) for n in files), sum(map(len, files.values()))
-    assert f"{before:,} bytes to {after:,}, {before - after:,} bytes" in report
+    before = sum(path.stat().st_size for path in (tmp_path / "source").rglob("*.*"))
+    after = sum(path.stat().st_size for path in (tmp_path / "out").glob("*.tar"))
+    assert f"{before:,} bytes to {after:,}, {abs(before - after):,} bytes" in report
+    assert f"images are {sum(map(len, files.values())):,}" in report
+    assert ("saved" in report, "too small to gain" in progress) == (after < before, after > before)
+    assert ("class000, class001" in report) == (write is datasets.write_folders)
     psnr = [datasets.psnr(to_host(codec.decode(file)), datasets.picture(n)) for n, file in files.items()]
     assert list(map(float, re.findall(r"([\d.]+) dB", report))) == pytest.approx([np.mean(psnr), min(psnr)], abs=0.03)
 
@@ -65,7 +69,7 @@ def test_images_keep_their_labels_and_the_report_is_true(write, codec, device, t
 def test_photographs_come_out_as_a_viewer_shows_them(tmp_path):
     photographs, codec = datasets.awkward_photographs(), Codec(device="cpu")
     files = {f"c{n:02d} é/{name}": file for n, (name, (file, _)) in enumerate(photographs.items())}
-    pack(datasets.write_files(tmp_path / "source", files), tmp_path / "out")
+    pack(datasets.write_files(tmp_path / "source", files), tmp_path / "out", "--tune=psnr")
     found = {int(sample["cls"]): codec.decode(sample["nic"]) for sample in samples(tmp_path / "out").values()}
     for number, (name, (_, shown)) in enumerate(photographs.items()):
         best = datasets.psnr(codec.decode(codec.encode(shown.astype(np.uint8))), shown)

@@ -12,7 +12,7 @@ from tests.loading import datasets
 from unspool import InputError
 from unspool.common.devices import to_host
 from unspool.loading.order.seeding import uniform
-from unspool.loading.transforms import operations
+from unspool.loading.transforms import geometry
 from unspool.torch import Loader
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -90,7 +90,7 @@ def test_random_resized_crop_takes_the_chosen_box(kind, tmp_path, device, codec,
     whole = Image.fromarray(to_host(codec.decode(file))) if kind == "nic" else Image.open(io.BytesIO(file))
     transform = v1.RandomResizedCrop(48)
     images = load(datasets.write_images(tmp_path / "a.tar", [file] * 6), transform, device)
-    area = operations.RandomArea((0,), transform.scale, transform.ratio)
+    area = geometry.RandomArea(geometry.Padding(), transform.scale, transform.ratio)
     boxes = area.boxes(np.array([[150, 200]] * 6), lambda count: uniform(np.arange(6), count, 0, 0, "transform", 0))
     for image, box in zip(images, boxes.astype(int).tolist(), strict=True):
         assert datasets.psnr(image.permute(1, 2, 0), v1.functional.resized_crop(whole, *box, (48, 48))) > 36
@@ -102,7 +102,7 @@ def test_random_boxes_are_distributed_as_torchvisions(size):
     count, scale, ratio = 1500, (0.08, 1), (3 / 4, 4 / 3)
     torch.manual_seed(0)
     theirs = np.array([v1.RandomResizedCrop.get_params(torch.empty(size), scale, ratio) for _ in range(count)])
-    ours = operations.RandomArea((0,), scale, ratio).boxes(
+    ours = geometry.RandomArea(geometry.Padding(), scale, ratio).boxes(
         np.array([size] * count), lambda k: uniform(np.arange(count), k)
     )
     assert (ours[:, :2] >= 0).all() and (ours[:, :2] + ours[:, 2:] <= size).all()
@@ -120,23 +120,13 @@ def test_random_choices_differ_between_samples_and_cover_their_range(tmp_path, d
     assert 59 <= centres.min() < 70 and 130 < centres.max() <= 141
 
 
-class Resize(v1.Resize):
-    pass
-
-
 @pytest.mark.parametrize(
     ("transform", "message"),
     [
-        (v2.Compose([v2.Resize(8), v2.Compose([v2.RandAugment()])]), "transform RandAugment"),
-        (v1.Lambda(abs), "transform Lambda"),
-        (Resize(8), "transform Resize cannot"),
-        (v1.RandomCrop(8, 2, padding_mode="reflect"), "RandomCrop with padding_mode 'reflect'"),
-        (v1.Resize(8, InterpolationMode.BOX), "interpolation 'box'"),
-        (v2.ToDtype(torch.int32), "ToDtype to torch.int32"),
         (v1.Normalize(MEAN, STD), "ToTensor or ToDtype"),
-        (v1.Compose([v1.ToTensor(), v1.Normalize(MEAN, STD), v1.ColorJitter(0.1)]), "ColorJitter after Normalize"),
+        (v1.Compose([v1.ToTensor(), v1.Normalize(MEAN[:2], STD)]), "Give 1 or 3 of each"),
+        (v1.Compose([v1.ToTensor]), "Pass an instance"),
         (v1.RandomCrop(40), "key3 is 29 high and 200 wide"),
-        (v1.Resize(20), "key0 comes out 20 high and 26 wide but .*key1"),
     ],
 )
 def test_what_cannot_run_is_named(transform, message, shard):

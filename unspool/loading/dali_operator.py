@@ -66,7 +66,9 @@ def neural_codec(
     load_checkpoint(checkpoint)
 
     on_gpu = device != "cpu" and (device != "auto" or pipeline.device_id is not None)
-    decoder = _Decoder(checkpoint, "gpu" if on_gpu else "cpu", pipeline.device_id, _SAMPLE_TYPES[dtype], output_type)
+    decoder = _NicFunction(
+        checkpoint, "gpu" if on_gpu else "cpu", pipeline.device_id, _SAMPLE_TYPES[dtype], output_type
+    )
     options: dict[str, Any] = {"batch_processing": True, "output_layouts": "HWC", "name": name}
     if not on_gpu:
         return fn.python_function(*inputs, function=decoder.decode, **options)
@@ -83,7 +85,7 @@ def register() -> None:
     fn.decoders.neural_codec = neural_codec  # type: ignore[attr-defined]
 
 
-class _Decoder:
+class _NicFunction:
     def __init__(
         self, checkpoint: Location | None, device: Device, device_id: int | None, dtype: type, output_type: Any
     ) -> None:

@@ -1,6 +1,11 @@
-"""The loader for PyTorch training loops."""
+"""The loader for PyTorch training loops.
 
-from collections.abc import Generator, Iterator, Mapping, Sequence
+A batch depends only on the seed, the epoch and its number, so the loader's whole state is those two counts. This module
+keeps them, and leaves the making of batches to `runtime.producer`.
+"""
+
+import multiprocessing
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import Any, Literal
 
@@ -9,18 +14,24 @@ import torch
 from unspool.common.cores import core_count
 from unspool.common.devices import Device, resolve_device
 from unspool.common.errors import InputError, SetupError
-from unspool.loading.data.catalog import Location, Locations, find_shards
-from unspool.loading.data.dataset import Dataset
-from unspool.loading.fields.screening import Screen
+from unspool.common.forks import HomeProcess, ProcessLocal
+from unspool.images import LossNotice
+from unspool.loading.data.catalog import Location, Locations
+from unspool.loading.data.samples import DatasetError
+from unspool.loading.data.shards import Census
+from unspool.loading.fields.images import PixelType, Screen
+from unspool.loading.fields.selection import Fields, Selection
+from unspool.loading.options import ReadOptions, choose_rank
 from unspool.loading.order.batches import BatchReader
-from unspool.loading.order.schedule import Schedule, choose_rank, whole_number
-from unspool.loading.runtime.engine import Engine, Tensors
+from unspool.loading.order.epochs import Epoch, Numbering
+from unspool.loading.order.samplers import Draws
+from unspool.loading.order.schedule import whole_number
+from unspool.loading.order.state import StateFormat
 from unspool.loading.runtime.pipelines import Pipelines
 from unspool.loading.runtime.preparation import Preparer
+from unspool.loading.runtime.producer import Finished, Producer
 from unspool.loading.runtime.workers import WorkerDiedError, Workers
 from unspool.loading.transforms.translation import translate
-
-_STATE_VERSION = 1
 
 
 class Loader:
@@ -29,14 +40,19 @@ class Loader:
     Args:
         data: A folder made by `unspool pack`, class folders, WebDataset tars or a Squirrel store: a path, an fsspec
             URL, a pattern with `*` or `{000..127}`, or a list of these.
-        transform: A torchvision transform or `Compose`, v1 or v2. It is run in DALI.
+        transform: torchvision's or timm's, which run on whole batches, or any other callable, which is slower.
+            Images that it leaves with different sizes come as a list.
+        views: Several transforms, in place of `transform`. Images are decoded once, and come as a list of views.
+        sampler: Indices as `PackedDataset` numbers them, or a PyTorch `Sampler`. `shuffle` shuffles what it gives.
         seed: With the epoch, this decides the order and every random transform. Give all ranks the same one.
         num_workers: Processes that read and check samples. By default up to 8; with 0, a thread does it.
         device: "auto", "cpu", "gpu" or a PyTorch device. "gpu" is PyTorch's current one.
         rank, world_size: By default those of `torch.distributed`, or else torchrun's.
         in_memory: Keep the compressed data in shared memory once it has been read.
         on_error: "skip" leaves bad samples out of their batch and lists them in `skipped`.
-        fields: The names of the image and the label in a sample.
+        fields: The names of the image and the label in a sample. A dictionary, such as
+            `{"image": "jpg", "mask": "mask.png"}`, makes each batch a dictionary with its keys.
+        keep_bands: Keep every band and 16-bit samples, instead of making 8-bit RGB.
         checkpoint: The codec that wrote the `.nic` files. None is the shipped one.
         pin_memory, persistent_workers: Accepted so that a `DataLoader` call can stay as it is; they change nothing.
 
@@ -51,6 +67,8 @@ class Loader:
         batch_size: int = 1,
         *,
         transform: Any = None,
+        views: Sequence[Any] | None = None,
+        sampler: Iterable[int] | None = None,
         shuffle: bool = False,
         drop_last: bool = False,
         seed: int = 0,
@@ -60,39 +78,64 @@ class Loader:
         world_size: int | None = None,
         in_memory: bool = False,
         on_error: Literal["raise", "skip"] = "raise",
-        fields: Sequence[str] = ("image", "label"),
+        fields: Fields = ("image", "label"),
+        keep_bands: bool = False,
         checkpoint: Location | None = None,
         storage_options: Mapping[str, Any] | None = None,
         pin_memory: bool = False,
         persistent_workers: bool = True,
     ) -> None:
-        if isinstance(fields, str) or len(fields) != 2:
-            raise InputError(f'fields is {fields!r}; name the image and the label, such as ("jpg", "cls").')
-        if num_workers is None:
-            num_workers = core_count(8)
-        self.num_workers = whole_number("num_workers", num_workers)
+        if views is not None and (transform is not None or not isinstance(views, list | tuple) or not views):
+            raise InputError("views must be a list of transforms, one for each view, and replaces transform.")
+        self.num_workers = whole_number("num_workers", core_count(8) if num_workers is None else num_workers)
         self.device = _choose_device(device)
-        self._schedule = Schedule(batch_size, shuffle, seed, drop_last, *_choose_rank(rank, world_size))
-        self._operations, self._checkpoint = translate(transform), checkpoint
-        self._dataset = Dataset(find_shards(data, storage_options), in_memory=in_memory)
-        reader = BatchReader(self._dataset, self._schedule, on_error)
-        decoder: Device = "gpu" if self.device.type == "cuda" else "cpu"
-        self._preparer = Preparer(reader, self._operations, Screen(checkpoint), (fields[0], fields[1]), decoder)
+        ranks = _choose_rank(rank, world_size)
+        options = ReadOptions(
+            batch_size, shuffle, seed, drop_last, *ranks, in_memory, on_error, checkpoint, storage_options
+        )
+        screen, reader = Screen(checkpoint), BatchReader(data, options)
+        self._options, self._dataset, self._has_views = options, reader.dataset, views is not None
+        self._selection = Selection(fields, self._dataset, screen, keep_bands=keep_bands)
         self._dataset.count_all(self._count_shards)
-        self._length = self._schedule.batch_count(reader.total())
-        self._identity = self._dataset.identity()
-        self._engine: Engine | None = None
+        self._size = len(self._dataset)
+        stored = self._first_pixel_type() if keep_bands else None
+        self._views = translate(views or [transform], stored, has_shapes=self._selection.has_shapes)
+        decoder: Device = "gpu" if self.device.type == "cuda" else "cpu"
+        self._preparer = Preparer(reader, self._selection, self._views, stored, decoder)
+        self._draws = None if sampler is None else Draws(sampler, options, self._size)
+        self._states = StateFormat(reader, has_sampler=sampler is not None)
+        self._notice = LossNotice("Pass keep_bands=True to keep them.")
+        self._home, self._producers = HomeProcess(), ProcessLocal[list[Producer]](list)
+        self._newest_pass: object = None
         self.classes = self._dataset.classes
         self._move_to(0)
+        len(self)  # fails now if there are too few samples
 
-    def _count_shards(self, shards: range) -> list[int]:
+    def _worker_count(self) -> int:
+        return 0 if multiprocessing.current_process().daemon else self.num_workers  # which may not have children
+
+    def _count_shards(self, shards: range) -> list[Census]:
         # These workers are not kept, because the ones that load must be forked with the counts in hand.
-        with closing(Workers(self._preparer, min(self.num_workers, len(shards)))) as workers:
-            return [count.result() for count in [workers.submit("count", shard) for shard in shards]]
+        with closing(Workers(self._dataset, min(self._worker_count(), len(shards)))) as workers:
+            return [census.result() for census in [workers.submit("census", shard) for shard in shards]]
+
+    def _first_pixel_type(self) -> PixelType:
+        numbering, fault = Numbering(self._dataset), "It is empty."
+        for index in range(len(numbering)):
+            try:
+                sample = self._dataset.sample(*numbering.locate([index])[0])
+                return self._selection.screen(
+                    self._selection.read_image(sample), sample.name, decode_jpeg=True
+                ).pixel_type
+            except InputError as error:
+                if self._options.on_error == "raise" or isinstance(error, DatasetError):
+                    raise
+                fault = str(error)
+        raise DatasetError(f"No image of the dataset can be read. {fault}")
 
     @property
     def batch_size(self) -> int:
-        return self._schedule.batch_size
+        return self._options.batch_size
 
     @property
     def dataset(self) -> Any:
@@ -100,12 +143,20 @@ class Loader:
         return self._dataset
 
     @property
+    def sampler(self) -> "_Sampler":
+        """Has `set_epoch`, which Lightning and scripts written for `DistributedSampler` call, and `len`."""
+        return _Sampler(self)
+
+    @property
     def epoch(self) -> int:
         """The epoch in progress, or else the one that comes next."""
         return self._epoch
 
+    def _total(self) -> int:
+        return self._draws.total(self._epoch) if self._draws else self._size
+
     def __len__(self) -> int:
-        return self._length
+        return self._options.batch_count(self._total())
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's epoch. Without this, each pass takes the next one. A restored position is kept."""
@@ -114,31 +165,20 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch yielded, as plain values. Any rank's state serves every rank."""
-        skipped = [] if self._skipped_is_stale else list(self.skipped)
-        position = {"epoch": self._epoch, "step": self._next_batch, "skipped": skipped}
-        return {"version": _STATE_VERSION, **position, **self._settings()}
+        state = self._states.save(self._epoch, self._next_batch, [] if self._skipped_is_stale else list(self.skipped))
+        if self._draws:
+            state["sampler"] = self._draws.digest(self._epoch) if 0 < self._next_batch < len(self) else None
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The next pass yields exactly the batches that the saved loader had left."""
-        if state.get("version") != _STATE_VERSION:
+        epoch, number = self._states.restore(state, len(self))
+        if self._draws and state["sampler"] and state["sampler"] != self._draws.digest(epoch):
             raise InputError(
-                f"The loader state has version {state.get('version')!r}, and this release reads {_STATE_VERSION}. "
-                "Pass the result of Loader.state_dict(), or upgrade Unspool."
+                f"The sampler gives other indices for epoch {epoch} than when the loader state was saved. "
+                "Use the same sampler, or start at an epoch's beginning with set_epoch."
             )
-        for name, value in self._settings().items():
-            if state.get(name) != value:
-                raise InputError(
-                    f"The loader state was saved with {name} {state.get(name)!r}, but this loader has {value!r}. "
-                    "Use the same data and settings, or start at an epoch's beginning with set_epoch."
-                )
-        epoch, number = (whole_number(f"The loader state's {name}", state.get(name, -1)) for name in ("epoch", "step"))
-        if number > len(self):
-            raise InputError(f"The loader state is at batch {number} of {len(self)}. Pass it as it was saved.")
         self._move_to(epoch, number, state.get("skipped", ()))
-
-    def _settings(self) -> dict[str, Any]:
-        names = ("batch_size", "shuffle", "seed", "drop_last", "world_size")
-        return {"dataset": self._identity} | {name: getattr(self._schedule, name) for name in names}
 
     def _move_to(self, epoch: int, number: int = 0, skipped: Sequence[str] | None = ()) -> None:
         self._epoch, self._next_batch, self._begun = epoch, number, False
@@ -147,45 +187,87 @@ class Loader:
         if skipped is not None:
             self.skipped = list(skipped)
 
-    def __iter__(self) -> Iterator[Tensors]:
+    def __iter__(self) -> Iterator[Any]:
+        if self.device.type == "cuda":
+            self._home.check("This Loader", "CUDA cannot be used after a fork; start the process with spawn.")
         if self._begun:
             self._move_to(self._epoch + 1)
-        if self._engine is None:
-            pipelines = Pipelines(self._operations, self.batch_size, self.device.index, self._checkpoint)
-            self._engine = Engine(Workers(self._preparer, self.num_workers), self.num_workers, pipelines, self.device)
-        if self._skipped_is_stale:
-            self._move_to(self._epoch)
-        self._current_pass = token = object()
-        return self._pass(token, self._engine.run(self._epoch, range(self._next_batch, len(self))))
+        if not (producers := self._producers.get()):
+            pipelines = Pipelines(self._views, self.batch_size, self.device.index, self._options.checkpoint)
+            producers.append(Producer(self._preparer, self._selection, pipelines, self._worker_count(), self.device))
+        self._newest_pass = token = object()
+        self._current_pass = None
+        return self._pass(token, producers[0], HomeProcess())
 
-    def _pass(
-        self, token: object, batches: Generator[tuple[Tensors | None, list[str]], None, None]
-    ) -> Iterator[Tensors]:
+    def _pass(self, token: object, producer: Producer, home: HomeProcess) -> Iterator[Any]:
+        # The position is read only now, because Lightning makes the iterator first and sets the epoch afterwards.
+        home.check("This Loader's iterator", "Call iter on the loader again.")
+        if self._newest_pass is token:
+            if self._skipped_is_stale:
+                self._move_to(self._epoch)
+            self._current_pass = token
+        faults, has_yielded = list(self.skipped), False
         # An iterator that a newer one has replaced still works, but no longer moves the loader's position.
         try:
-            for batch, faults in batches:
-                if self._current_pass is token:
-                    self._next_batch, self._begun = self._next_batch + 1, True
-                    self.skipped += faults
-                if batch:
-                    yield batch
+            with closing(self._batches(producer, home)) as batches:
+                for batch in batches:
+                    faults += batch.faults
+                    if self._current_pass is token:
+                        self._next_batch, self._begun = self._next_batch + 1, True
+                        self.skipped += batch.faults
+                    for name in dict.fromkeys(batch.losses.values()):
+                        self._notice.tell([loss for loss in batch.losses if batch.losses[loss] == name], name)
+                    if batch.views:
+                        has_yielded = True
+                        yield self._as_asked_for(batch.views)
+                        home.check("This Loader's iterator", "Call iter on the loader again.")
         except WorkerDiedError:
-            self._stop_engine()
+            self._stop_producer()
             raise
-        finally:
-            batches.close()
+        if faults and not has_yielded and len(faults) >= min(self._total(), len(self) * self.batch_size):
+            raise DatasetError(f"Every sample of the epoch was skipped. For example: {faults[0]}")
         if self._current_pass is token:
             self._move_to(self._epoch + 1, skipped=None)
 
-    def _stop_engine(self) -> None:
-        if self._engine:
-            self._engine.close()
-            self._engine = None
+    def _batches(self, producer: Producer, home: HomeProcess) -> Generator[Finished, None, None]:
+        if not self._draws:
+            yield from producer.run(Epoch(self._epoch), range(self._next_batch, len(self)))
+            return
+        indices, path = self._draws.indices(self._epoch, anew=not self._next_batch), self._dataset.cache.private_file()
+        try:
+            path.write_bytes(indices.tobytes())
+            numbers = range(self._next_batch, self._options.batch_count(len(indices)))
+            yield from producer.run(Epoch(self._epoch, str(path)), numbers)
+        finally:
+            if home.is_current:
+                path.unlink(missing_ok=True)
+
+    def _as_asked_for(self, views: list[dict[str, Any]]) -> Any:
+        selection = self._selection
+        batch = {name: views[0][name] for name in (*selection.stored, *views[0]) if name in views[0]}
+        if self._has_views:
+            batch |= {
+                name: [view[name] for view in views] for name in (selection.image, *selection.masks, *selection.boxes)
+            }
+        return batch if selection.as_dict else (batch["image"], batch["label"])
+
+    def _stop_producer(self) -> None:
+        if producers := self._producers.get():
+            producers.pop().close()
 
     def close(self) -> None:
         """Stop the workers and free the cached shards now, instead of when the loader is collected."""
-        self._stop_engine()
+        self._stop_producer()
         self._dataset.cache.close()
+
+
+class _Sampler:
+    def __init__(self, loader: Loader) -> None:
+        self.set_epoch, self._loader = loader.set_epoch, loader
+
+    def __len__(self) -> int:
+        """This rank's samples in an epoch."""
+        return len(self._loader._options.share(self._loader._total()))
 
 
 def _choose_device(device: str | torch.device) -> torch.device:

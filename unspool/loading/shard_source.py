@@ -2,20 +2,21 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal
 
 import numpy as np
 
 from unspool.common.errors import InputError
-from unspool.loading.data.catalog import Location, Locations, find_shards
-from unspool.loading.data.dataset import Dataset
+from unspool.loading.data.catalog import Location, Locations
 from unspool.loading.data.samples import LABEL_FIELDS, Sample, has_image_extension
-from unspool.loading.fields.screening import Screen
+from unspool.loading.fields.images import Screen
+from unspool.loading.fields.labels import LabelReader
+from unspool.loading.options import ReadOptions, choose_rank
 from unspool.loading.order.batches import BatchReader
-from unspool.loading.order.schedule import Schedule, choose_rank
-
-COUNTING_THREADS = 8
+from unspool.loading.order.epochs import Epoch
+from unspool.loading.order.passes import Passes
+from unspool.loading.order.schedule import whole_number
+from unspool.loading.order.state import StateFormat
 
 
 class ShardSource:
@@ -54,13 +55,18 @@ class ShardSource:
     ) -> None:
         if isinstance(fields, str) or not fields:
             raise InputError(f'fields is {fields!r}; give a sequence of names, such as ("image", "label").')
-        schedule = Schedule(batch_size, shuffle, seed, drop_last, *choose_rank(rank, world_size))
+        ranks = choose_rank(rank, world_size)
+        options = ReadOptions(
+            batch_size, shuffle, seed, drop_last, *ranks, in_memory, on_error, checkpoint, storage_options
+        )
         self._fields = tuple(fields)
         self._screen = Screen(checkpoint) if check else None
-        self._dataset = Dataset(find_shards(data, storage_options), in_memory=in_memory)
-        self._reader = BatchReader(self._dataset, schedule, on_error)
+        self._reader = BatchReader(data, options)
+        self._dataset = self._reader.dataset
+        self._labels = {field: LabelReader(self._dataset, field) for field in fields if field in LABEL_FIELDS}
         self._fault_log = self._dataset.cache.private_file()
-        if schedule.world_size > 1:
+        self._passes = Passes(self._dataset.cache.private_file())
+        if options.world_size > 1:
             len(self)  # every worker will need the total
 
     @property
@@ -75,15 +81,43 @@ class ShardSource:
 
     def __len__(self) -> int:
         """Batches in an epoch."""
-        with ThreadPoolExecutor(COUNTING_THREADS) as pool:
-            self._dataset.count_all(lambda shards: pool.map(self._dataset.count, shards))
-        return self._reader.schedule.batch_count(self._reader.total())
+        self._dataset.count_all()
+        return self._reader.options.batch_count(len(self._dataset))
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the next pass's epoch. Without this, each pass takes the next one. A restored position is kept."""
+        self._passes.request(whole_number("epoch", epoch))
+
+    def state_dict(self, batches: int | None = None) -> dict[str, Any]:
+        """A position, as plain values in `Loader`'s format.
+
+        Args:
+            batches: How many the loop has taken since the last `set_epoch` or `load_state_dict`, or else since the
+                start. The source cannot tell, because DALI reads ahead. Without it, the position is where the current
+                pass began.
+        """
+        length = len(self)
+        if batches is None:
+            epoch, number = self._passes.current()
+        else:
+            epoch, number = self._passes.requested()
+            finished, number = divmod(number + whole_number("batches", batches), max(length, 1))
+            epoch += finished
+        return StateFormat(self._reader).save(epoch, number, [])
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """The next pass gives exactly the batches that were left."""
+        length = len(self)
+        epoch, number = StateFormat(self._reader).restore(state, length)
+        self._passes.request(*((epoch, number) if number < length else (epoch + 1, 0)))
 
     def __call__(self, info: Any) -> tuple[list[np.ndarray], ...]:
         if not hasattr(info, "iteration") or hasattr(info, "idx_in_batch"):
             raise InputError("ShardSource needs the epoch: pass batch=True and batch_info=True to fn.external_source.")
-        batch = self._reader.read(info.epoch_idx, info.iteration, self._prepare, never_empty=True)
+        epoch, number = self._passes.place(info.epoch_idx, info.iteration)
+        batch = self._reader.read(Epoch(epoch), number, self._prepare, never_empty=True)
         if batch is None:
+            self._passes.end(info.epoch_idx)
             raise StopIteration
         for fault in batch.faults:
             with self._fault_log.open("a") as log:
@@ -94,8 +128,9 @@ class ShardSource:
         return [self._field(sample, field) for field in self._fields]
 
     def _field(self, sample: Sample, field: str) -> np.ndarray:
-        if field in LABEL_FIELDS and not _is_vector(sample.fields.get(field)):
-            return np.array(sample.label(field), np.int64)
+        if field in self._labels and not _is_vector(sample.fields.get(field)):
+            label = self._labels[field](sample)
+            return np.array(label, np.int64) if isinstance(label, int) else label
         value = sample.value(field)
         if isinstance(value, str):
             return np.frombuffer(value.encode(errors="surrogateescape"), np.uint8)

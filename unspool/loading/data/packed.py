@@ -8,7 +8,7 @@ from typing import Any
 
 from unspool.common.errors import InputError
 from unspool.common.outputs import atomic_output
-from unspool.loading.data.shards import TarShard
+from unspool.loading.data.shards import Census, TarShard
 
 FORMAT = "unspool-shards"
 VERSION = 1
@@ -51,13 +51,18 @@ def parse_record(data: bytes, name: str, **required: type) -> dict[str, Any] | N
 
 
 class PackedShard(TarShard):
-    def stated_count(self) -> int | None:
+    def receipt(self) -> dict[str, Any] | None:
+        """None if it is missing or belongs to another tar. The tar is complete without it, only slower to count."""
         path = receipt_name(self.path)
         try:
             data = self.volume.read(path)
         except InputError:
-            return None  # the tar is complete without its receipt, only slower to count
+            return None
         receipt = parse_record(data, self.volume.display_name(path), samples=int, bytes=int)
         if not receipt or receipt["bytes"] != self.volume.size(self.path):
             return None
-        return receipt["samples"] if receipt["samples"] * tarfile.BLOCKSIZE <= receipt["bytes"] else None
+        return receipt if receipt["samples"] * tarfile.BLOCKSIZE <= receipt["bytes"] else None
+
+    def stated_census(self) -> Census | None:
+        receipt = self.receipt()
+        return Census(receipt["samples"], bool(receipt.get("labelled"))) if receipt else None

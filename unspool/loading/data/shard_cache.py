@@ -1,4 +1,9 @@
-"""A scratch folder through which processes share each shard that one of them has fetched."""
+"""A scratch folder through which processes share each shard that one of them has fetched.
+
+Every worker needs samples from the same few shards. Whichever takes a shard's lock first writes its index here, and an
+uncompressed copy unless it can be read in place. The others then read those files. All locks are the kernel's, so a
+process that dies blocks nobody, and a folder that nobody holds is known to be left over.
+"""
 
 import fcntl
 import os
@@ -12,6 +17,8 @@ from pathlib import Path
 from typing import Any
 
 from unspool.common.errors import SetupError
+from unspool.common.forks import HomeProcess
+from unspool.loading.data.locks import is_at, locked
 
 SHARE_OF_FREE_DISK = 0.25
 
@@ -30,7 +37,7 @@ class ShardCache:
         self.folder = root / (f"{os.getppid()}-{dataset_identity}" if siblings else uuid.uuid4().hex)
         _remove_unused(root)
         claim = _claim(self.folder)
-        self._release: Callable[[], object] | None = weakref.finalize(self, _release, root, claim, os.getpid())
+        self._release: Callable[[], object] | None = weakref.finalize(self, _release, root, claim, HomeProcess())
         self._budget = shutil.disk_usage(root).free * SHARE_OF_FREE_DISK
 
     def __getstate__(self) -> dict[str, Any]:
@@ -40,11 +47,12 @@ class ShardCache:
         if self._release:
             self._release()
 
-    def data_path(self, shard: int) -> Path:
-        return self.folder / f"{shard}.data"
+    # These are text because a Path takes longer to make than a sample takes to read.
+    def data_path(self, shard: int) -> str:
+        return f"{self.folder}/{shard}.data"
 
-    def index_path(self, shard: int) -> Path:
-        return self.folder / f"{shard}.index"
+    def index_path(self, shard: int) -> str:
+        return f"{self.folder}/{shard}.index"
 
     def private_file(self) -> Path:
         path = self.folder / uuid.uuid4().hex
@@ -55,7 +63,7 @@ class ShardCache:
     def lock(self, shard: int, *, wait: bool) -> Iterator[bool]:
         path = self.folder / f"{shard}.lock"
         path.touch()
-        with _locked(path, wait=wait) as held:
+        with locked(path, wait=wait) as held:
             yield held
 
     def trim(self, keep: Collection[int]) -> None:
@@ -77,28 +85,6 @@ class ShardCache:
         return SetupError(f"There is no room left for shards in {self.folder}. {remedy}.")
 
 
-@contextmanager
-def _locked(path: Path, *, wait: bool = True) -> Iterator[bool]:
-    """The kernel drops this lock when its holder dies, so nobody waits for a dead worker."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        held = False
-        with suppress(BlockingIOError):
-            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-            held = True
-        yield held and _is_at(descriptor, path)
-    finally:
-        fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing is not enough if another thread forked meanwhile
-        os.close(descriptor)
-
-
-def _is_at(descriptor: int, path: Path) -> bool:
-    try:
-        return os.path.samestat(os.fstat(descriptor), path.stat())
-    except FileNotFoundError:
-        return False
-
-
 def _claim(folder: Path) -> int:
     """Make the folder and mark it as in use, again if another process took it for unused in between."""
     while True:
@@ -109,21 +95,21 @@ def _claim(folder: Path) -> int:
         except FileNotFoundError:
             continue
         fcntl.flock(descriptor, fcntl.LOCK_SH)
-        if _is_at(descriptor, folder):
+        if is_at(descriptor, folder):
             return descriptor
         os.close(descriptor)
 
 
 def _remove_unused(root: Path) -> None:
     for folder in root.iterdir():
-        with suppress(FileNotFoundError), _locked(folder, wait=False) as unused:
+        with suppress(FileNotFoundError), locked(folder, wait=False) as unused:
             if unused:
                 shutil.rmtree(folder, ignore_errors=True)
 
 
-def _release(root: Path, claim: int, owner: int) -> None:
+def _release(root: Path, claim: int, home: HomeProcess) -> None:
     """The garbage collector may call this at any moment, so it must never wait for a lock."""
-    if os.getpid() != owner:
+    if not home.is_current:
         return
     fcntl.flock(claim, fcntl.LOCK_UN)
     os.close(claim)

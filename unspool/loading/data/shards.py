@@ -16,7 +16,8 @@ import numpy as np
 
 from unspool.common.errors import InputError
 from unspool.common.limits import limit
-from unspool.loading.data.samples import LABEL_FIELDS, NO_LABEL, Sample
+from unspool.loading.data.indexes import Index
+from unspool.loading.data.samples import LABEL_FIELDS, NO_LABEL, Sample, is_label_name
 from unspool.loading.data.volumes import Volume
 
 ReadRange: TypeAlias = Callable[[int, int], bytes]  # offset, size
@@ -24,10 +25,9 @@ TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
 SHARD_SUFFIXES = (*TAR_SUFFIXES, ".gz")
 
 
-class Index(NamedTuple):
-    entries: list[Any]  # one a sample, in a form that only the shard's own class reads
-    labelled: bool = False
-    damage: str | None = None  # why the shard could not be read to its end
+class Census(NamedTuple):
+    samples: int
+    labelled: bool  # whether any of them is known to have a label
 
 
 @dataclass
@@ -48,8 +48,8 @@ class Shard(ABC):
         """What tells it from other shards, wherever the dataset is mounted."""
         return Path(self.path.partition("?")[0]).name
 
-    def stated_count(self) -> int | None:
-        """The number of samples, if it can be had without reading the shard."""
+    def stated_census(self) -> Census | None:
+        """What it holds, if that can be had without reading the shard."""
         return None
 
     @abstractmethod
@@ -73,7 +73,15 @@ class Archive(Shard):
         if damage and not damage.startswith("Compressed file ended"):
             # The checksum covers the whole stream, so no sample in it can be trusted.
             return Index([], damage=damage)
-        return index._replace(damage=damage or index.damage)
+        return index._replace(damage=damage or index.damage, checksum=file_checksum(target))
+
+
+def file_checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
 
 
 def _gunzip_in_place(path: Path) -> str | None:
@@ -101,11 +109,14 @@ class TarShard(Archive):
 
     def scan(self, path: Path) -> Index:
         entries: list[tuple[str, dict[str, tuple[int, int]]]] = []
-        size = path.stat().st_size
+        size, checksum = path.stat().st_size, 0
         try:
             with path.open("rb") as file, tarfile.open(fileobj=file, mode="r:", encoding="utf-8") as archive:
                 for member in archive:
                     self._add(member, entries, size)
+                    # This covers every header and every label, and reads little that tarfile has not read.
+                    file.seek(member.offset_data - tarfile.BLOCKSIZE)
+                    checksum = zlib.crc32(file.read(2 * tarfile.BLOCKSIZE), checksum)
                 # tarfile takes a damaged or missing header for the end of the archive.
                 file.seek(archive.offset)
                 ended = file.read(tarfile.BLOCKSIZE) == bytes(tarfile.BLOCKSIZE)
@@ -114,7 +125,8 @@ class TarShard(Archive):
             damage = f"it is not a whole, uncompressed tar file: {error}"
         if damage:
             del entries[-1:]  # it may have lost some of its files
-        return Index(entries, any(field in LABEL_FIELDS for _, members in entries for field in members), damage)
+        labelled = any(is_label_name(field) for _, members in entries for field in members)
+        return Index(entries, labelled, damage, checksum)
 
     def _add(self, member: tarfile.TarInfo, entries: list[Any], archive_size: int) -> None:
         if member.size < 0 or member.offset_data + member.size > archive_size:
@@ -190,8 +202,8 @@ class FolderShard(Shard):
     def contents(self) -> object:
         return self.files
 
-    def stated_count(self) -> int:
-        return len(self.files)
+    def stated_census(self) -> Census:
+        return Census(len(self.files), self.files[0][1] != NO_LABEL)
 
     def fetch(self, target: Path) -> Index:
         spans: list[tuple[int, int] | None] = []
@@ -201,13 +213,16 @@ class FolderShard(Shard):
                     spans.append((sink.tell(), sink.write(self.volume.read(f"{self.path}/{file}"))))
                 except InputError:
                     spans.append(None)  # tried again, and reported, when its turn comes
-        return Index(spans)
+        return Index(spans, self.stated_census().labelled)
 
     def sample(self, index: Index, number: int, read: ReadRange) -> Sample:
+        span = index.entries[number]
+        return self.loose_sample(number, read(*span) if span else None)
+
+    def loose_sample(self, number: int, image: bytes | None = None) -> Sample:
         file, label = self.files[number]
         path = f"{self.path}/{file}"
-        span = index.entries[number] if index.entries else None
-        fields: dict[str, Any] = {"image": read(*span) if span else self.volume.read(path)}
+        fields: dict[str, Any] = {"image": self.volume.read(path) if image is None else image}
         if label != NO_LABEL:
             fields["label"] = label
         return Sample(self.volume.display_name(path), file, fields, label != NO_LABEL)

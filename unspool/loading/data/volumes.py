@@ -3,6 +3,7 @@
 import copy
 import errno
 import os
+import posixpath
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -14,12 +15,13 @@ from fsspec.implementations.local import LocalFileSystem
 
 from unspool.common.errors import InputError, SetupError
 
+_VERSION_MARKS = ("ETag", "etag", "md5Hash", "mtime", "LastModified", "last_modified")  # each backend has its own
+
 
 class Volume:
     def __init__(self, filesystem: fsspec.AbstractFileSystem) -> None:
-        self._filesystem = filesystem
-        self._process = os.getpid()
         self.is_local = type(filesystem) is LocalFileSystem
+        self._filesystem, self._process = filesystem, os.getpid()
 
     @property
     def filesystem(self) -> fsspec.AbstractFileSystem:
@@ -38,6 +40,12 @@ class Volume:
         with self._naming(path):
             return self.filesystem.size(path)
 
+    def version(self, path: str) -> tuple[int | None, str]:
+        """Its size, and something that changes when it is written."""
+        with self._naming(path):
+            info = self.filesystem.info(path)
+        return info["size"], str(next((info[mark] for mark in _VERSION_MARKS if mark in info), ""))
+
     def download(self, path: str, target: Path) -> None:
         with self._naming(path):
             if self.filesystem.async_impl:  # one request, where open() would make one a block
@@ -46,17 +54,35 @@ class Volume:
             with self.filesystem.open(path, "rb") as source, target.open("wb") as sink:
                 shutil.copyfileobj(source, sink, 2**22)
 
-    def walk(self, folder: str) -> Iterator[tuple[str, list[str]]]:
-        """Each visible folder's path relative to `folder`, with its visible files."""
-
-        def fail(error: OSError) -> None:
-            raise error
-
+    def entries(self, folder: str) -> tuple[list[str], list[str]]:
+        """The names of a folder's visible folders and files, sorted."""
         with self._naming(folder):
-            tree = os.walk(folder, onerror=fail, followlinks=True) if self.is_local else self.filesystem.walk(folder)
-            for parent, folders, files in tree:
-                folders[:] = filter(_is_visible, folders)
-                yield parent[len(folder) :].strip("/"), sorted(filter(_is_visible, files))
+            if self.is_local:
+                with os.scandir(folder) as listing:
+                    found = {entry.name: _is_folder(entry) for entry in listing}
+            else:
+                found = {
+                    entry["name"].rstrip("/").rpartition("/")[2]: entry["type"] == "directory"
+                    for entry in self.filesystem.ls(folder, detail=True)
+                    if entry["name"].strip("/") != folder.strip("/")
+                }
+        names = sorted(filter(_is_visible, found))
+        return [name for name in names if found[name]], [name for name in names if not found[name]]
+
+    def walk(self, folder: str, _above: tuple[Path, ...] = ()) -> Iterator[tuple[str, list[str]]]:
+        """Each visible folder's path relative to `folder`, with its visible files.
+
+        fsspec's own walk leaves out a folder that it cannot list, and os.walk goes round a loop of links 40 times.
+        """
+        if self.is_local:
+            if (real := Path(folder).resolve()) in _above:
+                raise InputError(f"{folder} leads back to {real}, so its files would repeat. Remove the link.")
+            _above = (*_above, real)
+        folders, files = self.entries(folder)
+        yield "", files
+        for name in folders:
+            for below, files in self.walk(posixpath.join(folder, name), _above):
+                yield f"{name}/{below}".rstrip("/"), files
 
     @contextmanager
     def _naming(self, path: str) -> Iterator[None]:
@@ -69,6 +95,13 @@ class Volume:
             raise InputError(
                 f"{self.display_name(path)} cannot be read ({cause}). Check the path and the permissions."
             ) from error
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:  # a link to itself, which is reported like any other link to nothing
+        return False
 
 
 def _is_visible(name: str) -> bool:

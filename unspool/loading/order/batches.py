@@ -5,12 +5,15 @@ from dataclasses import dataclass, field
 from typing import Generic, TypeAlias, TypeVar
 
 from unspool.common.errors import InputError
+from unspool.loading.data.catalog import Locations, find_shards
 from unspool.loading.data.dataset import Dataset
-from unspool.loading.data.samples import Sample
-from unspool.loading.order.schedule import EpochOrder, Schedule
+from unspool.loading.data.samples import DatasetError, Sample
+from unspool.loading.options import ReadOptions
+from unspool.loading.order.epochs import Epoch, SamplerOrder, WindowOrder
 
 T = TypeVar("T")
 Refused: TypeAlias = dict[int, str]  # why a decoder refused the samples at these positions
+_Order: TypeAlias = WindowOrder | SamplerOrder
 
 
 @dataclass
@@ -21,22 +24,24 @@ class Batch(Generic[T]):
 
 
 class BatchReader:
-    def __init__(self, dataset: Dataset, schedule: Schedule, on_error: str) -> None:
-        if on_error not in ("raise", "skip"):
-            raise InputError(f'on_error is {on_error!r}; use "raise" or "skip".')
-        self.dataset, self.schedule = dataset, schedule
-        self._skip = on_error == "skip"
-        self._order: EpochOrder | None = None
-        self._total: int | None = None
+    def __init__(self, data: Locations, options: ReadOptions) -> None:
+        self.dataset = Dataset(find_shards(data, options.storage_options).warn(), in_memory=options.in_memory)
+        self.options = options
+        self._latest: tuple[Epoch, _Order] | None = None
 
-    def total(self) -> int:
-        if self._total is None:
-            self._total = len(self.dataset)
-        return self._total
+    def order(self, epoch: Epoch) -> _Order:
+        latest = self._latest
+        if latest is None or latest[0] != epoch:
+            if epoch.indices_path:
+                latest = epoch, SamplerOrder(self.dataset, epoch.indices_path)
+            else:
+                latest = epoch, WindowOrder(self.dataset, self.options, epoch.number)
+            self._latest = latest
+        return latest[1]
 
     def read(
         self,
-        epoch: int,
+        epoch: Epoch,
         batch_number: int,
         prepare: Callable[[Sample], T],
         *,
@@ -44,41 +49,40 @@ class BatchReader:
         refused: Refused | None = None,
     ) -> Batch[T] | None:
         """None past the end of the epoch. `never_empty` repeats a good sample in a batch that has only bad ones."""
-        if self._order is None or self._order.epoch != epoch:
-            self._order = EpochOrder(self.dataset, self.schedule, epoch)
-        positions = self._positions(self._order, batch_number)
+        order = self.order(epoch)
+        positions = self._positions(order, batch_number)
         if not positions:
             return None
-        batch = self._read(self._order, positions, prepare, refused)
+        batch = self._read(order, positions, prepare, refused)
         if batch.items or not never_empty:
             return batch
-        share = self.schedule.share(self.total())
+        share = self.options.share(order.total())
         for offset in range(len(share)):
             position = share[(positions.stop - share.start + offset) % len(share)]
-            stand_in = self._read(self._order, range(position, position + 1), prepare, refused)
+            stand_in = self._read(order, range(position, position + 1), prepare, refused)
             if stand_in.items:
                 return Batch(stand_in.items, stand_in.positions, batch.faults)
-        raise InputError(f"No sample of rank {self.schedule.rank} can be read. For example: {batch.faults[0]}")
+        raise InputError(f"No sample of rank {self.options.rank} can be read. For example: {batch.faults[0]}")
 
-    def _positions(self, order: EpochOrder, batch_number: int) -> range:
-        if self.schedule.world_size > 1:
-            return self.schedule.positions(batch_number, self.total())
-        size = self.schedule.batch_size
+    def _positions(self, order: _Order, batch_number: int) -> range:
+        if self.options.world_size > 1:
+            return self.options.positions(batch_number, order.total())
+        size = self.options.batch_size
         positions = order.clip(range(batch_number * size, (batch_number + 1) * size))
-        return range(0) if self.schedule.drop_last and len(positions) < size else positions
+        return range(0) if self.options.drop_last and len(positions) < size else positions
 
     def _read(
-        self, order: EpochOrder, positions: range, prepare: Callable[[Sample], T], refused: Refused | None
+        self, order: _Order, positions: range, prepare: Callable[[Sample], T], refused: Refused | None
     ) -> Batch[T]:
         batch: Batch[T] = Batch()
-        for position, (shard, number) in zip(positions, order.locate(positions), strict=True):
+        for position, address in zip(positions, order.locate(positions), strict=True):
             try:
                 if refused and position in refused:
                     raise InputError(refused[position])
-                batch.items.append(prepare(shard.sample(number)))
+                batch.items.append(prepare(self.dataset.sample(*address)))
                 batch.positions.append(position)
             except InputError as error:
-                if not self._skip:
+                if self.options.on_error == "raise" or isinstance(error, DatasetError):
                     raise
                 batch.faults.append(str(error))
         return batch

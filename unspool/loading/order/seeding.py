@@ -25,3 +25,8 @@ def uniform(positions: np.ndarray, draws: int, *key: int | str) -> np.ndarray:
     """A row of `draws` numbers in [0, 1) for each position."""
     counters = positions[:, None] * draws + np.arange(draws)
     return (_random_bits(counters, key) >> np.uint64(11)) / 2.0**53
+
+
+def integers(positions: np.ndarray, *key: int | str) -> np.ndarray:
+    """A seed for another generator, for each position."""
+    return (_random_bits(positions, key) >> np.uint64(1)).astype(np.int64)

@@ -1,28 +1,40 @@
-"""The device's part of a batch: decode and transform."""
+"""The device's part of a batch: decode once, then carry out each view's operations."""
 
 import threading
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
+import torch
 from nvidia.dali import Pipeline, fn
 from nvidia.dali.data_node import DataNode
-from nvidia.dali.types import DALIDataType
+from torch.utils.dlpack import to_dlpack
 
 from unspool.codec.staged import StagedCodec
 from unspool.common.cores import core_count
-from unspool.common.devices import Array, Device, array_module, to_host
+from unspool.common.devices import Array, Device, array_module
 from unspool.common.errors import InputError
 from unspool.images import to_rgb8
 from unspool.loading.data.catalog import Location
 from unspool.loading.order.batches import Refused
 from unspool.loading.runtime.cuda_streams import side_stream
-from unspool.loading.runtime.preparation import FileGroup, NicGroup, crops_while_decoding
+from unspool.loading.runtime.preparation import (
+    FileGroup,
+    Group,
+    NicGroup,
+    PixelGroup,
+    PreparedBatch,
+    crops_while_decoding,
+)
 from unspool.loading.runtime.shared_codec import shared_codec
-from unspool.loading.transforms.operations import Operation
+from unspool.loading.transforms.operations import DaliOperation, TensorOperation, beside, rows_of
+from unspool.loading.transforms.views import Choices, View
 
 HARDWARE_DECODER_LOAD = 0.9
+Images: TypeAlias = torch.Tensor | list[torch.Tensor]  # N,C,H,W, or a C,H,W for each where their sizes differ
+_Segments: TypeAlias = tuple[tuple[int, tuple[int, ...]], ...]  # a pipeline's outputs: a view, and its operations
 
 
 class DecoderError(RuntimeError):
@@ -36,41 +48,84 @@ class DecoderError(RuntimeError):
 class Pipelines:
     """Each calling thread gets pipelines of its own, so that one batch's host work overlaps another's GPU work."""
 
-    def __init__(
-        self, operations: list[Operation], batch_size: int, gpu: int | None, checkpoint: Location | None
-    ) -> None:
-        self._operations, self._batch_size, self._gpu, self._checkpoint = operations, batch_size, gpu, checkpoint
+    def __init__(self, views: list[View], batch_size: int, gpu: int | None, checkpoint: Location | None) -> None:
+        self._views, self._batch_size, self._gpu, self._checkpoint = views, batch_size, gpu, checkpoint
         self._device: Device = "cpu" if gpu is None else "gpu"
+        self._cropped = crops_while_decoding(views)
+        self._segments = [view.segments() for view in views]
+        self._first = tuple((view, tuple(runs[0][self._cropped :])) for view, runs in enumerate(self._segments))
         self._codec: StagedCodec | None = None
-        self._built: dict[tuple[int, bool], Pipeline] = {}
+        self._built: dict[tuple[int, bool, _Segments], Pipeline] = {}
         self._lock = threading.Lock()
 
-    def run(self, group: NicGroup | FileGroup) -> Any:
-        """A finished N,C,H,W DALI tensor."""
-        is_nic = isinstance(group, NicGroup)
-        key = threading.get_ident(), is_nic
-        with nullcontext() if self._gpu is None else side_stream(self._gpu) as stream:
-            # DALI reads these in place or in the background, so they are held until it has finished.
-            images: list[Array] = group.files() if isinstance(group, FileGroup) else self._decode_nic(group)
-            # Taken out while it runs, because a pipeline that has failed cannot be used again.
-            pipeline = self._built.pop(key, None) or self._build(is_nic)
-            if is_nic and stream is not None:
-                # Capsules cost DALI far less Python than CuPy arrays do, and one kernel copies them all.
-                capsules = [image.__dlpack__(stream=-1) for image in images]
-                pipeline.feed_input("images", capsules, "HWC", cuda_stream=stream.ptr, use_copy_kernel=True)
-            else:
-                pipeline.feed_input("images", images)
-            inputs = dict(group.parameters)
-            if isinstance(group, FileGroup) and group.regions is not None:
+    def run(self, batch: PreparedBatch) -> list[Images]:
+        """Each view's images, made on PyTorch's current stream."""
+        choices = [view.choices for view in batch.views]
+        with nullcontext() if self._gpu is None else side_stream(self._gpu):
+            decoded = [self._run_group(group, choices) for group in batch.groups]
+            order = np.concatenate([group.rows for group in batch.groups]).argsort().tolist()
+            return [
+                self._finish_view(view, _merged(parts, order), choices)
+                for view, parts in enumerate(zip(*decoded, strict=True))
+            ]
+
+    def _run_group(self, group: Group, choices: list[Choices]) -> list[Images]:
+        inputs = _inputs(self._first, choices, group.rows)
+        if isinstance(group, FileGroup):
+            if group.regions is not None:
                 inputs |= {"start": group.regions[:, :2].copy(), "shape": group.regions[:, 2:].copy()}
-            try:
-                (output,) = pipeline.run(**inputs)
-            except RuntimeError as error:
-                if not is_nic and "decoders." in str(error):
-                    raise DecoderError(str(error), {}) from error
-                raise
+            return self._run_dali(self._first, group.files(), inputs, are_files=True)
+        if isinstance(group, PixelGroup):
+            return self._run_dali(self._first, list(map(array_module(self._device).asarray, group.images)), inputs)
+        assert isinstance(group, NicGroup)
+        return self._run_dali(self._first, self._decode_nic(group), inputs)
+
+    def _finish_view(self, view: int, images: Images, choices: list[Choices]) -> Images:
+        for run, numbers in enumerate(self._segments[view][1:]):
+            if run % 2:
+                segments = ((view, tuple(numbers)),)
+                pixels = _each(images, lambda tensor: tensor.movedim(-3, -1).contiguous())
+                self._wait_for_pytorch()
+                (images,) = self._run_dali(segments, list(pixels), _inputs(segments, choices, np.arange(len(images))))
+                continue
+            for number in numbers:
+                operation = self._views[view].operations[number]
+                assert isinstance(operation, TensorOperation)
+                images = _run_pytorch(operation, images, choices[view], number)
+        dtype = self._views[view].dtype
+        return _each(images, lambda tensor: tensor.to(dtype or tensor.dtype).contiguous())
+
+    def _run_dali(
+        self, segments: _Segments, images: list[Array], inputs: dict[str, np.ndarray], *, are_files: bool = False
+    ) -> list[Images]:
+        """DALI reads `images` in place or in the background, so they are held until it has finished."""
+        key = threading.get_ident(), are_files, segments
+        # Taken out while it runs, because a pipeline that has failed cannot be used again.
+        pipeline = self._built.pop(key, None) or self._build(segments, are_files)
+        if are_files or self._gpu is None:
+            pipeline.feed_input("images", list(map(np.asarray, images)))
+        else:
+            # Capsules cost DALI far less Python than arrays do, and one kernel copies them all.
+            are_tensors = isinstance(images[0], torch.Tensor)
+            capsules = [to_dlpack(image) if are_tensors else image.__dlpack__(stream=-1) for image in images]
+            stream = array_module("gpu").cuda.get_current_stream()
+            pipeline.feed_input("images", capsules, "HWC", cuda_stream=stream.ptr, use_copy_kernel=True)
+        try:
+            outputs = pipeline.run(**inputs)
+        except RuntimeError as error:
+            if are_files and "decoders." in str(error):  # DALI has no error types; a test fails if this text changes
+                raise DecoderError(str(error), {}) from error
+            raise
         self._built[key] = pipeline
-        return output.as_tensor()
+        # Copied into memory whose reuse PyTorch orders with the model's work. DALI's is held until that is done.
+        borrowed = list(map(_borrow, outputs))
+        copies = [_stacked(part, copy=True) for part in borrowed]
+        self._wait_for_pytorch()
+        return copies
+
+    def _wait_for_pytorch(self) -> None:
+        if self._gpu is not None:
+            torch.cuda.current_stream(self._gpu).synchronize()
 
     def _decode_nic(self, group: NicGroup) -> list[Array]:
         codec = self._codec = self._codec or shared_codec(self._checkpoint, self._device)
@@ -82,36 +137,34 @@ class Pipelines:
                 refused[position] = str(error)
         if refused:
             raise DecoderError(" ".join(refused.values()), refused)
-        return [image if image.shape[2:] == (3,) and image.dtype == np.uint8 else self._rgb8(image) for image in images]
+        for place, meaning in group.to_convert.items():
+            images[place] = to_rgb8(images[place], meaning)
+        return [image if image.ndim == 3 else image.reshape(*image.shape, 1) for image in images]
 
-    def _rgb8(self, image: Array) -> Array:
-        xp = array_module(self._device)
-        if image.ndim == 2 and image.dtype == np.uint8:
-            return xp.ascontiguousarray(xp.broadcast_to(image[:, :, None], (*image.shape, 3)))
-        return xp.asarray(to_rgb8(to_host(image)))
-
-    def _build(self, is_nic: bool) -> Pipeline:
-        threads = core_count(4)
-        pipeline = Pipeline(self._batch_size, threads, self._gpu, prefetch_queue_depth=1, exec_dynamic=True)
-        cropped = crops_while_decoding(self._operations)
+    def _build(self, segments: _Segments, are_files: bool) -> Pipeline:
+        pipeline = Pipeline(self._batch_size, core_count(4), self._gpu, prefetch_queue_depth=1, exec_dynamic=True)
         with self._lock, pipeline:
-            if is_nic:
-                images = fn.external_source(name="images", device=self._device, layout="HWC", dtype=DALIDataType.UINT8)
+            if are_files:
+                decoded = self._decode_files(fn.external_source(name="images", no_copy=True))
             else:
-                images = self._decode_files(
-                    fn.external_source(name="images", dtype=DALIDataType.UINT8, no_copy=True), cropped
-                )
-            for number, operation in list(enumerate(self._operations))[cropped:]:
-                images = operation.apply(images, partial(_parameter, number))
-            pipeline.set_outputs(images)
+                decoded = fn.external_source(name="images", device=self._device, layout="HWC")
+            pipeline.set_outputs(*(self._apply(decoded, view, numbers) for view, numbers in segments))
         pipeline.build()
         return pipeline
 
-    def _decode_files(self, files: DataNode, cropped: bool) -> DataNode:
+    def _apply(self, images: DataNode, view: int, numbers: tuple[int, ...]) -> DataNode:
+        operation = None
+        for number in numbers:
+            operation = self._views[view].operations[number]
+            assert isinstance(operation, DaliOperation)
+            images = operation.apply(images, partial(_parameter, view, number))
+        return images if getattr(operation, "is_last", False) else fn.transpose(images, perm=(2, 0, 1))
+
+    def _decode_files(self, files: DataNode) -> DataNode:
         options: dict[str, Any] = {"adjust_orientation": False, "jpeg_fancy_upsampling": True}
         if self._device == "gpu":
             options |= {"device": "mixed", "hw_decoder_load": HARDWARE_DECODER_LOAD, "affine": False}
-        if not cropped:
+        if not self._cropped:
             return fn.decoders.image(files, **options)
         start, shape = fn.external_source(name="start"), fn.external_source(name="shape")
         if self._device == "gpu":
@@ -121,5 +174,56 @@ class Pipelines:
         return fn.decoders.image_slice(files, start, shape, axis_names="HW", **options)
 
 
-def _parameter(operation: int, name: str) -> DataNode:
-    return fn.external_source(name=f"{operation}.{name}")
+def _parameter(view: int, number: int, name: str) -> DataNode:
+    return fn.external_source(name=f"{view}.{number}.{name}")
+
+
+def _inputs(segments: _Segments, choices: list[Choices], rows: np.ndarray) -> dict[str, np.ndarray]:
+    return {
+        f"{view}.{number}.{name}": np.ascontiguousarray(values[rows])
+        for view, numbers in segments
+        for number in numbers
+        for name, values in choices[view].parameters[number].items()
+    }
+
+
+def _run_pytorch(operation: TensorOperation, images: Images, choices: Choices, number: int) -> Images:
+    chosen, sizes = choices.parameters[number], np.hstack(choices.sizes[number : number + 2])
+    active = np.flatnonzero(chosen.get("active", np.ones(len(sizes), bool)))
+    if isinstance(images, torch.Tensor) and (sizes == sizes[0]).all():
+        if len(active) == len(images):
+            return operation.apply(images, chosen)
+        if active.size:
+            index = beside(images, active)
+            images[index] = operation.apply(images[index], rows_of(chosen, active))
+        return images
+    samples = list(images)
+    for size in np.unique(sizes[active], axis=0):
+        rows = active[(sizes[active] == size).all(1)]
+        results = operation.apply(torch.stack([samples[row] for row in rows]), rows_of(chosen, rows))
+        for row, result in zip(rows, results, strict=True):
+            samples[row] = result
+    return _stacked(samples)
+
+
+def _borrow(output: Any) -> Images:
+    if output.is_dense_tensor():
+        return torch.from_dlpack(output.as_tensor())
+    return [torch.from_dlpack(output[row]) for row in range(len(output))]
+
+
+def _stacked(images: Images, *, copy: bool = False) -> Images:
+    if isinstance(images, list) and len({image.shape for image in images}) == 1:
+        return torch.stack(images)
+    return _each(images, torch.clone) if copy else images
+
+
+def _merged(parts: tuple[Images, ...], order: list[int]) -> Images:
+    if len(parts) == 1:
+        return parts[0]
+    samples = [image for part in parts for image in part]
+    return _stacked([samples[place] for place in order])
+
+
+def _each(images: Images, change: Callable[[torch.Tensor], torch.Tensor]) -> Images:
+    return list(map(change, images)) if isinstance(images, list) else change(images)

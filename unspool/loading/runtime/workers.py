@@ -19,9 +19,9 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 import numpy as np
-from numba.core.compiler_lock import global_compiler_lock
 
 from unspool.common.errors import InputError, SetupError
+from unspool.common.forks import HomeProcess
 
 _Worker = tuple[BaseProcess, socket.socket]
 
@@ -40,7 +40,7 @@ class Workers:
         for worker in self._all:
             self._idle.put(worker)
         self._threads = ThreadPoolExecutor(max(count, 1), "unspool-reader")
-        self.close = weakref.finalize(self, _stop, self._all, self._threads, os.getpid())
+        self.close = weakref.finalize(self, _stop, self._all, self._threads, HomeProcess())
 
     def submit(self, method: str, *arguments: object) -> Future[Any]:
         if not self._all:
@@ -57,14 +57,13 @@ def _start(target: object) -> _Worker:
     process = multiprocessing.get_context("fork").Process(
         target=_serve, args=(target, theirs, os.getpid()), daemon=True
     )
-    with global_compiler_lock:  # workers need it to plan, and would wait forever if another thread held it now
-        process.start()
+    process.start()
     theirs.close()
     return process, ours
 
 
-def _stop(workers: list[_Worker], threads: ThreadPoolExecutor, owner: int) -> None:
-    if os.getpid() != owner:
+def _stop(workers: list[_Worker], threads: ThreadPoolExecutor, home: HomeProcess) -> None:
+    if not home.is_current:
         return
     threads.shutdown(wait=False, cancel_futures=True)
     for process, _ in workers:
