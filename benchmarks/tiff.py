@@ -1,4 +1,4 @@
-"""Three huge 16-bit RGB TIFFs to one normalized tensor: `read_tiffs` beside the stock DALI pipeline.
+"""Three huge 16-bit RGB TIFFs to one normalized tensor: `read_tiffs` beside stock DALI, fused and unfused.
 
     python -m benchmarks.tiff [inputs] [--height 5000 --width 10000]
 
@@ -80,6 +80,22 @@ def stock_reader(device: str, dynamic: bool) -> Callable[[list[np.ndarray]], Any
     return lambda files: pipeline.run(**{f"file{index}": [file] for index, file in enumerate(files)})[0][0]
 
 
+def fused_reader(device: str) -> Callable[[list[np.ndarray]], Any]:
+    """DALI at its best: the files as one batch, and one operator for the transposing, casting and scaling."""
+    from nvidia.dali import fn, pipeline_def, types
+
+    gpu = 0 if device == "gpu" else None
+
+    @pipeline_def(batch_size=FILES, num_threads=core_count(), device_id=gpu, prefetch_queue_depth=1, exec_dynamic=True)
+    def fused() -> Any:
+        encoded = fn.external_source(name="files", no_copy=True)
+        images = fn.decoders.image(encoded, device="mixed" if device == "gpu" else "cpu", dtype=types.UINT16)
+        return fn.crop_mirror_normalize(images, std=65535.0, dtype=types.FLOAT, output_layout="CHW")
+
+    pipeline = fused()
+    return lambda files: pipeline.run(files=files)[0]
+
+
 def memory_gauge(device: str) -> Callable[[], int]:
     if device == "cpu":
         process = psutil.Process()
@@ -119,6 +135,8 @@ def measure_case(
     read: Callable[[Any], Any]
     if reader == "unspool":
         read = partial(unspool.read_tiffs, dtype=dtype, device=device)
+    elif reader == "stock fused":
+        read = fused_reader(device)
     else:
         read = stock_reader(device, dynamic=reader == "stock dynamic")
 
@@ -131,10 +149,11 @@ def measure_case(
     start = time.perf_counter()
     result, peak = result_and_peak(work, gauge)
     first = time.perf_counter() - start
-    batch = array_module("gpu" if device == "gpu" else "cpu").asarray(result)
-    error = np.abs(to_host(batch[:, :, CHECKED_ROWS]) - np.load(folder / "expected.npy")).max()
-    result_bytes = batch.nbytes
-    del result, batch
+    xp, expected = array_module("gpu" if device == "gpu" else "cpu"), np.load(folder / "expected.npy")
+    images = [xp.asarray(result[index]) for index in range(FILES)] if reader == "stock fused" else xp.asarray(result)
+    error = max(np.abs(to_host(image[:, CHECKED_ROWS]) - expected).max() for image in images)
+    result_bytes = sum(image.nbytes for image in images)
+    del result, images
     times = seconds(work, runs=runs, warmup=0) or [first]
     peak = max(peak, gauge())  # GPU pools keep whatever the later calls added
     if device == "gpu" and peak < result_bytes:
@@ -178,6 +197,7 @@ def jobs() -> list[tuple[str, str, list[tuple[str, str]], int]]:
     both = [(variant, layout) for layout in LAYOUTS for variant in ("float32", "float16")]
     listed = [
         (device, "stock dynamic", [case for case in float32 if case[1] != "one strip"], 2),
+        (device, "stock fused", [case for case in float32 if case[1] != "one strip"], 5),
         (device, "unspool", [*both, ("float32 from paths", "uncompressed")], 5),
         (device, "stock legacy", float32[:1], 1),
     ]
@@ -185,10 +205,8 @@ def jobs() -> list[tuple[str, str, list[tuple[str, str]], int]]:
 
 
 def print_table(rows: list[dict]) -> None:
-    stock = {
-        (r["device"], r["layout"]): r["ms"]["median"] for r in rows if r["reader"] == "stock dynamic" and "ms" in r
-    }
-    print(f"{'':42}{'layout':15}{'peak GB':>8}{'beyond':>8}{'ms':>8}{'x stock':>9}")
+    stock = {(r["device"], r["layout"]): r["ms"]["median"] for r in rows if r["reader"] == "stock fused" and "ms" in r}
+    print(f"{'':42}{'layout':15}{'peak GB':>8}{'beyond':>8}{'ms':>8}{'x fused':>9}")
     for row in rows:
         label = f"{row['device']} {row['reader']} {row['variant']}"
         if "error" in row:

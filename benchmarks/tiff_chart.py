@@ -14,6 +14,7 @@ from benchmarks.measure import RESULTS
 SERIES = {
     ("stock legacy", "float32"): ("Stock DALI, legacy executor", "#555555"),
     ("stock dynamic", "float32"): ("Stock DALI, dynamic executor", "#aaaaaa"),
+    ("stock fused", "float32"): ("Stock DALI, fused", "#76b900"),
     ("unspool", "float32"): ("Unspool, FP32", "#1f6fb2"),
     ("unspool", "float16"): ("Unspool, FP16", "#8fc1e9"),
 }
@@ -28,8 +29,8 @@ def draw(record: dict) -> Figure:
     axes = figure.subplots()
     for place, (key, (label, colour)) in enumerate(SERIES.items()):
         chosen = [case for case in cases if (case["reader"], case["variant"]) == key]
-        positions = [layouts.index(case["layout"]) + 0.2 * (place - 1.5) for case in chosen]
-        bars = axes.bar(positions, [case["peak_gb"] for case in chosen], 0.19, label=label, color=colour)
+        positions = [layouts.index(case["layout"]) + 0.17 * (place - 2) for case in chosen]
+        bars = axes.bar(positions, [case["peak_gb"] for case in chosen], 0.16, label=label, color=colour)
         axes.bar_label(bars, fmt="%.1f")
     result = max(case["result_gb"] for case in cases)
     axes.axhline(result, color="black", linestyle=":", linewidth=1, label="The FP32 result alone", zorder=0)

@@ -3,6 +3,9 @@
 python -m benchmarks.video [inputs] [speed] [long] [soak] [no-b-frames]
 
 Clips are made once and kept in the temporary folder. `inputs` only makes them.
+
+torchcodec is not a dependency, and its rows hold an error where it is missing. It needs FFmpeg's libraries under their
+plain names, such as libavcodec.so.62, on LD_LIBRARY_PATH. Links to those in PyAV 18's wheel will do.
 """
 
 import argparse
@@ -134,6 +137,26 @@ def dali_reader(batch: int) -> Callable[..., Any]:
     return read
 
 
+def torchcodec_reader(device: str, threads: int) -> Callable[..., Any]:
+    """Its approximate seeking skips a scan of each file, and is exact for these clips."""
+    import torch
+    from torchcodec.decoders import VideoDecoder
+
+    pool = ThreadPoolExecutor(threads)
+
+    def read_one(clip: bytes, indices: list[int]) -> Any:
+        place = "cuda" if device == "gpu" else "cpu"
+        return VideoDecoder(clip, device=place, seek_mode="approximate").get_frames_at(indices).data
+
+    def read(clips: list[bytes], indices: list[list[int]]) -> Any:
+        frames = list(pool.map(read_one, clips, indices))
+        if device == "gpu":
+            torch.cuda.synchronize()
+        return frames
+
+    return read
+
+
 @functools.cache
 def _nvml() -> tuple[Any, Any]:
     import pynvml
@@ -198,6 +221,8 @@ def speed(results: Results, args: argparse.Namespace, b_frames: int = 3) -> None
     }
     if args.device == "gpu":  # DALI has no H.264 decoder for the CPU.
         readers[f"stock DALI, {PEER_THREADS} threads"] = functools.partial(dali_reader, args.clips)
+    for threads in (8, 14, 24) if args.device == "gpu" else (core_count(),):  # Quote the best of them.
+        readers[f"torchcodec, {threads} threads"] = functools.partial(torchcodec_reader, args.device, threads)
     if b_frames:
         readers["unspool, cpu"] = lambda: functools.partial(read_frames, device="cpu")
     clips = make_clips(args.clips, args.height, b_frames)

@@ -124,8 +124,11 @@ def _fingerprint(raw: RawTiff) -> tuple[Hashable, list[dict[int, Entry]]]:
     """All that decides the layout, and each directory's entries of positions."""
     key: list[object] = [raw.signature]
     tables: list[dict[int, Entry]] = []
-    for directory in itertools.islice(raw.chain(), MOST_DIRECTORIES):
-        is_alone = not (tables or directory.link)
+    directories = list(itertools.islice(raw.chain(), MOST_DIRECTORIES))
+    if not directories or directories[-1].link != 0:
+        return None, []
+    is_alone = len(directories) == 1
+    for directory in directories:
         tables.append(table := {})
         for entry in directory.entries:
             code, kind, count, field = entry
@@ -140,8 +143,6 @@ def _fingerprint(raw: RawTiff) -> tuple[Hashable, list[dict[int, Entry]]]:
                 if not (code == metadata.DESCRIPTION and is_alone) or any(map(value[-1].__contains__, _STACK_WORDS)):
                     key.append(value)
         key.append(None)
-    if not tables or directory.link != 0:
-        return None, []
     return tuple(key), tables
 
 

@@ -1,4 +1,8 @@
-"""Decoding slabs in parallel into their places in the result, within a fixed amount of working memory."""
+"""Decoding slabs in parallel into their places in the result, within a fixed amount of working memory.
+
+A task pairs a slab with the view of the result that it fills. Planning the tasks is the same for both devices. On the
+CPU each thread then decodes one slab after another into a buffer of its own, and converts it from there.
+"""
 
 import itertools
 import math

@@ -1,4 +1,9 @@
-"""From frame numbers and times to the runs of packets that must be decoded."""
+"""From frame numbers and times to the runs of packets that must be decoded.
+
+A frame depends on those before it, back to a keyframe. So the wanted frames are grouped into runs, each of which starts
+at a keyframe and ends at the last wanted packet after it. Packets are stored in decoding order and frames are numbered
+in display order; the clip's timeline joins the two.
+"""
 
 import bisect
 import os

@@ -1,4 +1,9 @@
-"""NVDEC sessions, and the pool that reuses them. Creating one takes longer than decoding a short clip."""
+"""NVDEC sessions, and the pool that reuses them.
+
+A session is a hardware decoder that is set up for one format. Creating one takes longer than decoding a short clip, so
+idle ones wait in a pool for the next clip of their format. FFmpeg reads the container, and a session gets its packets.
+Whenever NVDEC's frames cannot be trusted to be FFmpeg's, `Unsuitable` sends the clip to the CPU.
+"""
 
 import atexit
 import functools

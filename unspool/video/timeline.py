@@ -1,4 +1,9 @@
-"""Which packets hold the frames that a player shows, found in the cheapest way that is exact for the clip."""
+"""Which packets hold the frames that a player shows, found in the cheapest way that is exact for the clip.
+
+A packet is not always a frame: edit lists hide some, some hold only a reference picture, and an interlaced frame may
+take two. An MP4's sample table settles the matter without reading a packet. Failing that the packets' timestamps do,
+and failing those every frame is decoded and counted.
+"""
 
 import io
 import itertools
