@@ -58,7 +58,8 @@ def data_options(inputs: dict[str, np.ndarray], folder: Path) -> list[str]:
 def write_front(model: str, inputs: Iterable[str], repository: Path) -> None:
     """perf_analyzer refuses shared memory to a model with optional inputs, so it calls an ensemble that has none."""
     inner = read_config(model, "cpu")
-    front = ModelConfig(name=f"{model}_front", platform="ensemble", max_batch_size=1, output=inner.output)
+    front = ModelConfig(name=f"{model}_front", platform="ensemble", max_batch_size=1)
+    front.output.extend(tensor for tensor in inner.output if tensor.name != "image_i16")  # Only signed files have it.
     for tensor in inner.input:
         if tensor.name in inputs:
             front.input.add(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims)

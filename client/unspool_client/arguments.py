@@ -40,3 +40,13 @@ def padded(rows: Sequence[np.ndarray]) -> np.ndarray:
     for line, values in zip(table, rows, strict=True):
         line[: len(values)] = values
     return table
+
+
+def whole_numbers(**options: Any) -> dict[str, np.ndarray]:
+    return given(**{name: (value, np.int64, 1) for name, value in options.items()})
+
+
+def word(name: str, value: Any) -> np.ndarray:
+    if not (isinstance(value, str) and value and value.isascii()):
+        raise InputError(f"{name} is {value!r}; give a word.")
+    return np.frombuffer(value.encode(), np.uint8)

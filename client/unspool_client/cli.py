@@ -2,16 +2,19 @@
 
 import argparse
 import os
+import re
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from unspool_client.client import Client
 from unspool_client.errors import InputError, ServerError
-from unspool_client.saving import check_outputs, save
+from unspool_client.image_files import beyond_png, lost_in_png
+from unspool_client.saving import check_image_output, check_outputs, save, save_image
 
-IMAGE_SUFFIXES = (".png", ".npy")
+IMAGE_SUFFIXES = (".png", ".tif", ".tiff", ".npy")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -24,11 +27,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with Client(args.url, secret=secret, **options) as client:
             args.run(client, args)
     except (InputError, ServerError, OSError) as error:
-        print(f"unspool-client: {error}", file=sys.stderr)
+        tell(with_flags(str(error)))
         return 1
     except KeyboardInterrupt:
         return 130
     return 0
+
+
+def tell(message: str) -> None:
+    print(f"unspool-client: {message}", file=sys.stderr)
+
+
+def with_flags(message: str) -> str:
+    """The server's advice names inputs, which are flags here."""
+    return re.sub(r" (page|level|stream)=(\d+)", r" --\1 \2", message).replace(" rotate=False", " --no-rotate")
 
 
 def connection_options(*, defaults: bool) -> argparse.ArgumentParser:
@@ -70,25 +82,46 @@ def make_parser() -> argparse.ArgumentParser:
 
     quality: dict[str, Any] = {"type": float, "default": 3, "help": "1 to 6 (default: 3)"}
     region: dict[str, Any] = {"type": int, "nargs": 4, "metavar": ("TOP", "LEFT", "HEIGHT", "WIDTH")}
+    page: dict[str, Any] = {"type": int, "metavar": "N", "help": "of a file that has several, from 0"}
+    level: dict[str, Any] = {
+        "type": int,
+        "default": 0,
+        "metavar": "N",
+        "help": "of a pyramid (default: 0, the largest)",
+    }
+    stream: dict[str, Any] = {"type": int, "metavar": "N", "help": "of a clip that has several video streams, from 0"}
     several = "a {0} file, or a folder for several (default: NAME{1} in this folder)"
     verb(status, None)
-    verb(inspect, "+")("--page", type=int)
-    verb(reconstruct, 1, "a .png or .npy file (default: print the size only)")("-q", "--quality", **quality)
-    verb(compress, "+", several.format(".nic", ".nic"))("-q", "--quality", **quality)
-    add = verb(decompress, "+", several.format(".png or .npy", ".png"))
+    add = verb(inspect, "+")
+    add("--page", **page)
+    add("--level", **level)
+    add("--stream", **stream)
+    add = verb(reconstruct, 1, "a .png, .tif or .npy file (default: print the size only)")
+    add("-q", "--quality", **quality)
+    add("--page", **page)
+    add = verb(compress, "+", several.format(".nic", ".nic"))
+    add("-q", "--quality", **quality)
+    add("--tune", choices=("psnr", "vision"), default="psnr", help="for people or for models (default: psnr)")
+    add("--effort", type=int, choices=(1, 2, 3), default=1, help="more is slower and smaller (default: 1)")
+    add("--max-error", type=int, metavar="N", help="keep every sample within N, in place of those; 0 is lossless")
+    add("--page", **page)
+    add = verb(decompress, "+", several.format(".png, .tif or .npy", ".png"))
     add("--region", **region)
-    add("--format", choices=("png", "npy"), default="png", help="of the files written into a folder (default: png)")
+    add("--page", **page)
+    add("--format", choices=("png", "tif", "npy"), help="in a folder (default: png, or tif if a PNG would mislead)")
     add = verb(read_tiffs, "+", "a .npy file (default: print the shape only)")
     add("--dtype", choices=("float32", "float16"), default="float32")
     add("--mean", type=float, nargs="+")
     add("--std", type=float, nargs="+")
     add("--white-level", type=float)
-    add("--page", type=int)
+    add("--page", **page)
+    add("--level", **level)
     add("--region", **region)
     add = verb(read_frames, "+", several.format(".npy", ".npy"))
     add("--indices", type=int, nargs="+", action="append", help="once for all clips, or once for each")
     add("--seconds", type=float, nargs="+", action="append", help="in place of --indices")
     add("--size", type=int, nargs=2, metavar=("HEIGHT", "WIDTH"))
+    add("--stream", **stream)
     add("--no-rotate", dest="rotate", action="store_false", help="ignore rotation metadata")
     return parser
 
@@ -98,10 +131,10 @@ def one_output(args: argparse.Namespace, suffixes: Sequence[str]) -> Path | None
     return args.output
 
 
-def output_for_each(args: argparse.Namespace, suffix: str, suffixes: Sequence[str]) -> list[Path]:
+def output_for_each(args: argparse.Namespace, defaults: Sequence[str], suffixes: Sequence[str]) -> list[Path]:
     output = args.output or Path()
     if output.is_dir() or not output.suffix:
-        paths = [output / (file.stem + suffix) for file in args.files]
+        paths = [output / (file.stem + suffix) for file, suffix in zip(args.files, defaults, strict=True)]
     elif len(args.files) == 1:
         paths = [output]
     else:
@@ -124,39 +157,62 @@ def status(client: Client, args: argparse.Namespace) -> None:
 
 def inspect(client: Client, args: argparse.Namespace) -> None:
     """print each file's shape and sample type"""
-    for file, info in zip(args.files, client.inspect(args.files, page=args.page), strict=True):
+    for file, info in zip(
+        args.files, client.inspect(args.files, page=args.page, level=args.level, stream=args.stream), strict=True
+    ):
         print(f"{file}: {summary(info)}")
+
+
+def write_image(output: Path, image: Any, info: Any) -> None:
+    for loss in save_image(output, image, info):
+        tell(f"{output} does not keep {loss}. A .tif file would.")
 
 
 def reconstruct(client: Client, args: argparse.Namespace) -> None:
     """send an image through the codec and back"""
-    output = one_output(args, IMAGE_SUFFIXES)
-    result = client.reconstruct(args.files[0], args.quality)
+    if output := one_output(args, IMAGE_SUFFIXES):
+        (info,) = client.inspect(args.files, page=args.page)
+        check_image_output(output, info)
+    result = client.reconstruct(args.files[0], args.quality, page=args.page)
     if output:
-        save(output, result.image)
+        write_image(output, result.image, info)
     print(f"{output or args.files[0]}: {summary(result.image)}, {result.bits_per_pixel:.3f} bits per pixel")
 
 
 def compress(client: Client, args: argparse.Namespace) -> None:
     """encode images as .nic files"""
-    for file, output in zip(args.files, output_for_each(args, ".nic", [".nic"]), strict=True):
-        data = client.compress(file, args.quality)
+    may_not_know = args.max_error is None
+    for file, output in zip(args.files, output_for_each(args, [".nic"] * len(args.files), [".nic"]), strict=True):
+        with warnings.catch_warnings(record=True, action="always", category=UserWarning) as notices:
+            data = client.compress(file, args.quality, args.tune, args.effort, args.max_error, page=args.page)
         save(output, data)
         print(f"{output}: {len(data):,} bytes")
+        for notice in notices:
+            tell(f"{file}: {notice.message}")
+        if may_not_know and client.inspect([data])[0].dtype.itemsize > 1:
+            tell(f"{file} has 16-bit samples, and this coding is lossy. --max-error 0 keeps them exactly.")
+            may_not_know = False
 
 
 def decompress(client: Client, args: argparse.Namespace) -> None:
     """decode .nic files"""
-    for file, output in zip(args.files, output_for_each(args, f".{args.format}", IMAGE_SUFFIXES), strict=True):
-        (image,) = client.decompress([file], region=args.region)
-        save(output, image)
+    infos = [client.inspect([file], page=args.page)[0] for file in args.files]
+    formats = [args.format or ("tif" if beyond_png(info) or lost_in_png(info) else "png") for info in infos]
+    outputs = output_for_each(args, [f".{kind}" for kind in formats], IMAGE_SUFFIXES)
+    for output, info in zip(outputs, infos, strict=True):
+        check_image_output(output, info)
+    for file, output, info in zip(args.files, outputs, infos, strict=True):
+        (image,) = client.decompress([file], region=args.region, page=args.page)
+        write_image(output, image, info)
         print(f"{output}: {summary(image)}")
+    if tagged := [file for file, info in zip(args.files, infos, strict=True) if info.has_metadata]:
+        tell(f"{tagged[0]} also holds its source's metadata, which only `unspool decode` writes.")
 
 
 def read_tiffs(client: Client, args: argparse.Namespace) -> None:
     """read TIFFs of one size as an N,C,H,W tensor"""
     output = one_output(args, [".npy"])
-    options = {name: getattr(args, name) for name in ("dtype", "mean", "std", "white_level", "page", "region")}
+    options = {name: getattr(args, name) for name in ("dtype", "mean", "std", "white_level", "page", "level", "region")}
     tensor = client.read_tiffs(args.files, **options)
     if output:
         save(output, tensor)
@@ -165,11 +221,13 @@ def read_tiffs(client: Client, args: argparse.Namespace) -> None:
 
 def read_frames(client: Client, args: argparse.Namespace) -> None:
     """read chosen frames of clips, each as a T,H,W,3 array"""
-    outputs = output_for_each(args, ".npy", [".npy"])
+    outputs = output_for_each(args, [".npy"] * len(args.files), [".npy"])
     indices, seconds = (
         lists * len(args.files) if lists and len(lists) == 1 else lists for lists in (args.indices, args.seconds)
     )
-    clips = client.read_frames(args.files, indices, seconds=seconds, size=args.size, rotate=args.rotate)
+    clips = client.read_frames(
+        args.files, indices, seconds=seconds, size=args.size, rotate=args.rotate, stream=args.stream
+    )
     for output, frames in zip(outputs, clips, strict=True):
         save(output, frames)
         print(f"{output}: {summary(frames)}")

@@ -3,43 +3,28 @@
 import functools
 import os
 import time
+import warnings
 import weakref
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal, Self
 
 import numpy as np
 
 from unspool_client import connection
-from unspool_client.arguments import given, padded, repeated, row
+from unspool_client.arguments import given, padded, repeated, row, whole_numbers, word
 from unspool_client.copying import copies, copy
 from unspool_client.errors import InputError, TooLargeError
 from unspool_client.files import File, Source, groups, open_file, open_files
 from unspool_client.forks import PerProcess
+from unspool_client.results import FileInfo, Reconstruction, Status, file_infos, text
+from unspool_client.splitting import in_parts, row_runs, split
 from unspool_client.transport import Arrays, connect
 from unspool_client.users_models import users_models
 
 MODELS = ("reconstruct", "compress", "decompress", "tiff_to_tensor", "video_frames", "inspect")
-
-
-@dataclass(frozen=True)
-class Reconstruction:
-    image: np.ndarray  # H,W,C float32 in 0..1
-    bits_per_pixel: float
-
-
-@dataclass(frozen=True)
-class FileInfo:
-    shape: tuple[int, ...]  # H,W,C; H,W for a .nic file made from such an array; T,H,W,3 for a clip
-    dtype: np.dtype
-
-
-@dataclass(frozen=True)
-class Status:
-    ready: bool
-    triton_version: str
-    models: tuple[str, ...]  # Unspool's public models that can be called, then those that `predict` can call
+SHAPE_OUTPUTS = ["shape", "frames", "rank", "dtype"]  # of `inspect`
+IMAGE_OUTPUTS = {"uint8": "image_u8", "uint16": "image_u16", "int16": "image_i16"}  # of `decompress`
 
 
 class Client:
@@ -117,31 +102,59 @@ class Client:
         with self._connection.in_use():
             return self._connection.retrying(ask, deadline)
 
-    def inspect(self, sources: Iterable[Source], *, page: int | None = None) -> list[FileInfo]:
-        """The shape and sample type of images, .nic files and clips, from their headers."""
-        return self._inspect(open_files(sources), given(page=(page, np.int64, 1)), self._deadline())
+    def inspect(
+        self, sources: Iterable[Source], *, page: int | None = None, level: int = 0, stream: int | None = None
+    ) -> list[FileInfo]:
+        """The shape, sample type and band meaning of images, .nic files and clips, from their headers."""
+        options = whole_numbers(page=page, level=level or None, stream=stream)
+        return self._inspect(open_files(sources), options, [], self._deadline())
 
-    def reconstruct(self, source: Source, quality: float = 3) -> Reconstruction:
+    def reconstruct(self, source: Source, quality: float = 3, *, page: int | None = None) -> Reconstruction:
         """A TIFF, PNG or JPEG as it looks after the codec, at a quality from 1 to 6."""
-        inputs = repeated({"quality": row("quality", quality, np.float32, 1)}, 1)
+        inputs = repeated({"quality": row("quality", quality, np.float32, 1)} | whole_numbers(page=page), 1)
         with self._connection.infer(
             "reconstruct", [open_file(source)], inputs, ["image", "bits_per_pixel"], self._deadline(), large=True
         ) as result:
             return Reconstruction(result["image"][0].transpose(1, 2, 0).copy(), result["bits_per_pixel"].item())
 
-    def compress(self, source: Source, quality: float = 3) -> bytes:
-        """A TIFF, PNG or JPEG as a .nic file, at a quality from 1 to 6."""
-        inputs = repeated({"quality": row("quality", quality, np.float32, 1)}, 1)
+    def compress(
+        self,
+        source: Source,
+        quality: float = 3,
+        tune: Literal["psnr", "vision"] = "psnr",
+        effort: int = 1,
+        max_error: int | None = None,
+        *,
+        page: int | None = None,
+    ) -> bytes:
+        """A TIFF, PNG or JPEG as a .nic file, by the rules of `Codec.encode`. It warns of what the file does not keep.
+
+        With `max_error` and no `page`, a TIFF's pages become one stack.
+        """
+        # Defaults are not sent, so that an older server takes the call.
+        options = whole_numbers(effort=None if effort == 1 else effort, max_error=max_error, page=page)
+        options |= {"quality": row("quality", quality, np.float32, 1)}
+        options |= {} if tune == "psnr" else {"tune": word("tune", tune)}
         with self._connection.infer(
-            "compress", [open_file(source)], inputs, ["bitstream"], self._deadline(), large=False
+            "compress", [open_file(source)], repeated(options, 1), [], self._deadline(), large=False
         ) as result:
+            for dropped in text(result.get("dropped", b"")).splitlines():
+                warnings.warn(f"The .nic file does not keep {dropped}.", stacklevel=2)
             return result["bitstream"].tobytes()
 
-    def decompress(self, sources: Iterable[Source], *, region: Sequence[int] | None = None) -> list[np.ndarray]:
-        """.nic files as the arrays that were encoded, or the same (top, left, height, width) of each."""
-        files, deadline = open_files(sources), self._deadline()
-        infos = dict(enumerate(self._inspect(files, {}, deadline)))
-        return self._decompress(files, infos, given(region=(region, np.int64, 4)), deadline)
+    def decompress(
+        self, sources: Iterable[Source], *, region: Sequence[int] | None = None, page: int | None = None
+    ) -> list[np.ndarray]:
+        """.nic files as the arrays that were encoded, or the same (top, left, height, width) or page of each."""
+        files, deadline, chosen = open_files(sources), self._deadline(), whole_numbers(page=page)
+        infos = dict(enumerate(self._inspect(files, chosen, SHAPE_OUTPUTS, deadline)))
+        options = chosen | given(region=(region, np.int64, 4))
+        images = self._decompress(
+            [file for file in files if len(infos[file.position].shape) < 4], infos, options, deadline
+        )
+        for file in (file for file in files if file.position not in images):
+            images[file.position] = self._decompress_stack(file, infos[file.position], options, deadline)
+        return [images[file.position] for file in files]
 
     def read_tiffs(
         self,
@@ -152,6 +165,7 @@ class Client:
         std: float | Sequence[float] | None = None,
         white_level: float | None = None,
         page: int | None = None,
+        level: int = 0,
         region: Sequence[int] | None = None,
         out: np.ndarray | None = None,
     ) -> np.ndarray:
@@ -171,6 +185,7 @@ class Client:
             std=(std, np.float32, None),
             white_level=(white_level, np.float32, 1),
             page=(page, np.int64, 1),
+            level=(level or None, np.int64, 1),
             region=(region, np.int64, 4),
         )
         output = "image" if np.dtype(dtype) == np.float32 else "image_f16"
@@ -182,8 +197,9 @@ class Client:
         indices: Iterable[Sequence[int]] | None = None,
         *,
         seconds: Iterable[Sequence[float]] | None = None,
-        size: tuple[int, int] | None = None,
+        size: int | tuple[int, int] | None = None,
         rotate: bool = True,
+        stream: int | None = None,
     ) -> list[np.ndarray]:
         """For each clip, the frames at its `indices` or `seconds` as T,H,W,3 uint8, resized to `size` if given."""
         files = open_files(clips)
@@ -193,7 +209,8 @@ class Client:
         wanted = {position: row(key, values, dtype) for position, values in enumerate(() if lists is None else lists)}
         if len(wanted) != len(files):
             raise InputError(f"There are {len(files)} clips but {len(wanted)} lists of {key}. Give one for each clip.")
-        options = given(size=(size, np.int64, 2)) | {"rotate": np.array([bool(rotate)])}
+        options = whole_numbers(stream=stream) | {"rotate": np.array([bool(rotate)])}
+        options |= whole_numbers(short_side=size) if np.isscalar(size) else given(size=(size, np.int64, 2))
         return self._read_frames(files, key, wanted, options, self._deadline())
 
     def _deadline(self) -> float:
@@ -201,36 +218,43 @@ class Client:
             raise ValueError("This client is closed. Make a new one.")
         return time.monotonic() + self._timeout
 
-    def _inspect(self, files: list[File], options: Arrays, deadline: float) -> list[FileInfo]:
-        infos, outputs = [], ["shape", "frames", "rank", "dtype"]
+    def _inspect(self, files: list[File], options: Arrays, outputs: list[str], deadline: float) -> list[FileInfo]:
+        infos = []
         for group in groups(files, connection.MAX_MESSAGE_BYTES):
             inputs = repeated(options, len(group))
             with self._connection.infer("inspect", group, inputs, outputs, deadline, large=False) as result:
-                for shape, frames, (rank,), dtype in zip(*(result[name].tolist() for name in outputs), strict=True):
-                    dims = frames + shape if rank == 4 else shape[:rank]
-                    infos.append(FileInfo(tuple(dims), np.dtype(bytes(dtype).rstrip(b"\0").decode())))
+                infos += file_infos(result)
         return infos
 
     def _decompress(
         self, files: list[File], infos: dict[int, FileInfo], options: Arrays, deadline: float
-    ) -> list[np.ndarray]:
+    ) -> dict[int, np.ndarray]:
+        """The images by their positions."""
         images = {}
 
+        def output_of(file: File) -> str:
+            return IMAGE_OUTPUTS.get(infos[file.position].dtype.name, "image_u8")  # The server refuses other files.
+
         def fetch(group: list[File]) -> None:
-            output = "image_u16" if infos[group[0].position].dtype == np.uint16 else "image_u8"
-            inputs = repeated(options, len(group))
+            output, inputs = output_of(group[0]), repeated(options, len(group))
             with self._connection.infer("decompress", group, inputs, [output, "shape"], deadline, large=True) as result:
                 for file, image in zip(group, unpadded(result[output], result["shape"]), strict=True):
                     images[file.position] = image.reshape(image.shape[: len(infos[file.position].shape)])
 
         def divide(file: File, error: TooLargeError) -> None:
-            runs = row_runs(options, infos[file.position], error)
-            parts = [self._decompress([file], infos, run, deadline)[0] for run in runs]
-            images[file.position] = np.concatenate(parts)
+            runs = row_runs(options, infos[file.position].shape, error)
+            images[file.position] = np.concatenate(
+                [self._decompress([file], infos, run, deadline)[file.position] for run in runs]
+            )
 
-        for deep in (False, True):
-            in_parts([file for file in files if (infos[file.position].dtype == np.uint16) == deep], fetch, divide)
-        return [images[file.position] for file in files]
+        for output in IMAGE_OUTPUTS.values():
+            in_parts([file for file in files if output_of(file) == output], fetch, divide)
+        return images
+
+    def _decompress_stack(self, file: File, info: FileInfo, options: Arrays, deadline: float) -> np.ndarray:
+        infos = {file.position: FileInfo(info.shape[1:], info.dtype)}
+        pages = (options | whole_numbers(page=page) for page in range(info.shape[0]))
+        return np.stack([self._decompress([file], infos, page, deadline)[file.position] for page in pages])
 
     def _read_tiffs(
         self, files: list[File], output: str, options: Arrays, out: np.ndarray | None, deadline: float
@@ -257,8 +281,11 @@ class Client:
                 store(group, result[output])
 
         def divide(file: File, error: TooLargeError) -> None:
-            (info,) = self._inspect([file], {"page": options["page"]} if "page" in options else {}, deadline)
-            parts = [self._read_tiffs([file], output, run, None, deadline) for run in row_runs(options, info, error)]
+            chosen = {key: options[key] for key in ("page", "level") if key in options}
+            (info,) = self._inspect([file], chosen, SHAPE_OUTPUTS, deadline)
+            parts = [
+                self._read_tiffs([file], output, run, None, deadline) for run in row_runs(options, info.shape, error)
+            ]
             store([file], np.concatenate(parts, axis=2))
 
         in_parts(files, fetch, divide)
@@ -291,34 +318,6 @@ class Client:
 def close_own(connections: PerProcess[connection.Connection]) -> None:
     if own := connections.peek():
         own.close()
-
-
-def in_parts(
-    files: list[File], fetch: Callable[[list[File]], None], divide: Callable[[File, TooLargeError], None]
-) -> None:
-    """Fetch the files in as few requests as hold them and their results. `divide` takes one that is too big alone."""
-    for group in groups(files, connection.MAX_MESSAGE_BYTES):
-        try:
-            fetch(group)
-        except TooLargeError as error:
-            if len(group) == 1:
-                divide(group[0], error)
-            else:
-                for run in split(np.arange(len(group)), error):
-                    in_parts(group[run[0] : run[-1] + 1], fetch, divide)
-
-
-def split(items: np.ndarray, error: TooLargeError) -> list[np.ndarray]:
-    if len(items) < 2:
-        raise error
-    return np.array_split(items, min(error.parts, len(items)))
-
-
-def row_runs(options: Arrays, info: FileInfo, error: TooLargeError) -> list[Arrays]:
-    """The options of several requests that together cover the rows which one could not hold."""
-    top, left, height, width = options.get("region", (0, 0, *info.shape[:2]))
-    runs = split(np.arange(top, top + height), error)
-    return [options | {"region": np.array([run[0], left, len(run), width], np.int64)} for run in runs]
 
 
 def unpadded(batch: np.ndarray, shapes: np.ndarray) -> list[np.ndarray]:

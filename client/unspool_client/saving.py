@@ -1,17 +1,15 @@
-"""Writing the command's results. PNG is written here, because the client depends on no image library."""
+"""Writing the command's results."""
 
 import errno
 import os
-import struct
-import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from unspool_client.errors import InputError
-
-PNG_COLOUR_TYPES = {1: 0, 2: 4, 3: 2, 4: 6}  # by number of bands
+from unspool_client.image_files import beyond_png, lost_in_png, png, tiff
+from unspool_client.results import FileInfo
 
 
 def check_outputs(outputs: Sequence[Path], inputs: Sequence[Path], suffixes: Sequence[str], force: bool) -> None:
@@ -27,14 +25,12 @@ def check_outputs(outputs: Sequence[Path], inputs: Sequence[Path], suffixes: Seq
             raise InputError(f"{path} exists. Choose another --output, or pass --force to replace it.")
 
 
-def save(path: Path, result: bytes | np.ndarray) -> None:
-    if isinstance(result, np.ndarray) and path.suffix.lower() == ".png":
-        result = png(result, path)
+def save(path: Path, result: bytes | bytearray | np.ndarray) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         with partial.open("wb") as file:
-            if isinstance(result, bytes):
+            if not isinstance(result, np.ndarray):
                 file.write(result)
             else:
                 # Not np.save, which on a full disk can drop its last bytes without an error.
@@ -50,22 +46,15 @@ def save(path: Path, result: bytes | np.ndarray) -> None:
         partial.unlink(missing_ok=True)
 
 
-def png(image: np.ndarray, path: Path) -> bytes:
-    """Floats in 0..1 become 16-bit samples."""
-    image = np.atleast_3d(image)
-    height, width, bands = image.shape
-    if bands not in PNG_COLOUR_TYPES:
-        raise InputError(f"{path} cannot hold {bands} bands, since PNG stops at 4. Write a .npy file.")
-    if image.dtype.kind == "f":
-        image = np.rint(image * 65535).astype(np.uint16)
-    rows = np.ascontiguousarray(image, image.dtype.newbyteorder(">")).view(np.uint8).reshape(height, -1)
-    filtered = np.full((height, 1 + rows.shape[1]), 2, np.uint8)  # Filter 2 stores each row less the one above.
-    filtered[:, 1:] = rows
-    filtered[1:, 1:] -= rows[:-1]
-    header = struct.pack(">IIBBBBB", width, height, 8 * image.itemsize, PNG_COLOUR_TYPES[bands], 0, 0, 0)
-    data = zlib.compress(filtered.data, 3)
-    pieces = [b"IDAT" + data[start : start + 2**24] for start in range(0, len(data), 2**24)]
-    return b"\x89PNG\r\n\x1a\n" + b"".join(
-        struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
-        for chunk in (b"IHDR" + header, *pieces, b"IEND")
-    )
+def check_image_output(path: Path, info: FileInfo) -> None:
+    if path.suffix.lower() == ".png" and (reason := beyond_png(info)):
+        raise InputError(f"{path} cannot hold {reason}. Write a .tif or .npy file.")
+
+
+def save_image(path: Path, image: np.ndarray, info: FileInfo) -> list[str]:
+    """Returns the names of what a PNG does not hold."""
+    if path.suffix.lower() == ".png":
+        save(path, png(image))
+        return lost_in_png(info)
+    save(path, image if path.suffix.lower() == ".npy" else tiff(image, info, path))
+    return []

@@ -89,3 +89,15 @@ def test_a_header_that_claims_too_much_is_refused(client):
             parsed.pages[0].tags[tag].overwrite(200_000)
     with pytest.raises(InputError, match=r"input 0 .*over the limit"):
         client.read_tiffs([file.getvalue()])
+
+
+def test_pyramid_levels(client):
+    levels, file = [picture(40, 60), picture(20, 30, seed=2)], io.BytesIO()
+    with tifffile.TiffWriter(file) as writer:
+        writer.write(levels[0], subifds=1)
+        writer.write(levels[1], subfiletype=1)
+    assert client.inspect([file.getvalue()], level=1)[0].shape == (20, 30, 3)
+    (smaller,) = client.read_tiffs([file.getvalue()], level=1)
+    np.testing.assert_allclose(smaller.transpose(1, 2, 0), levels[1] / 65535, atol=1e-6)
+    with pytest.raises(InputError, match="no level 2"):
+        client.read_tiffs([file.getvalue()], level=2)

@@ -1,3 +1,6 @@
+import io
+
+import av
 import numpy as np
 import pytest
 from tritonclient.utils import InferenceServerException
@@ -24,6 +27,7 @@ def test_plain_call_pads_and_counts(triton):
         {"indices": [[5, 5, 1], [], [-2]]},
         {"indices": [[], [], []]},
         {"seconds": [[0.5], [1, 0], [0.1]], "size": (64, 96)},
+        {"indices": [[1], [2], [3]], "size": 50},
         {"indices": [range(3), [1], [2]], "rotate": False},
     ],
 )
@@ -63,3 +67,22 @@ def test_requests_run_together_and_a_bad_one_fails_alone(triton):
         else:
             assert numbers(answer.as_numpy("frames")[0]) == wanted[index]
     assert statistics(triton, "video_frames").execution_count - before < len(clips)
+
+
+def test_frames_can_be_spread_evenly(triton):
+    result = infer(triton, "video_frames", rows(encode(), encode()) | {"spread": np.int64([[4], [1]])})
+    assert numbers(result["frames"][0]) == [0, 13, 26, 39]
+    assert result["shape"][:, 0].tolist() == [4, 1]
+    with pytest.raises(InferenceServerException, match="`spread` 0"):
+        infer(triton, "video_frames", rows(encode()) | {"spread": np.int64([[0]])})
+
+
+def test_a_video_stream_can_be_chosen(client):
+    with av.open(clip := io.BytesIO(), "w", "matroska") as container:
+        streams = [container.add_stream("h264", 10, width=width, height=160) for width in (160, 192)]
+        for stream, level in zip(streams, (40, 200), strict=True):
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(np.full((160, stream.width, 3), level, np.uint8))))
+            container.mux(stream.encode())
+    assert client.inspect([clip.getvalue()], stream=1)[0].shape == (1, 160, 192, 3)
+    (frames,) = client.read_frames([clip.getvalue()], [[0]], stream=1)
+    assert frames.shape == (1, 160, 192, 3) and abs(frames.mean() - 200) < 4

@@ -1,10 +1,12 @@
 """The Python steps of the `reconstruct` ensemble: validate, (DALI), encode, (TensorRT), assemble."""
 
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import msgpack
 import numpy as np
 
+from unspool.common.band_meaning import BandMeaning
 from unspool.common.devices import array_module, to_host
 from unspool.images import describe_image
 from unspool.images.dali_input import for_dali
@@ -21,14 +23,18 @@ class Validate(Handler):
 
     def answer(self, request: Request) -> Outputs:
         (data,), (name,), quality = request.files, request.names, chosen_quality(request)
-        shape = describe_image(data, name).shape
-        request.check_result_size(4 * math.prod(shape))
-        request.decoded_pixels = shape[0] * shape[1]
-        file, dtype = for_dali(data, name)
+        (page,) = request.numbers("page")
+        source = describe_image(data, name, page, metadata=True)
+        request.check_result_size(4 * math.prod(source.shape))
+        request.decoded_pixels = math.prod(source.shape[:2])
+        file, dtype = for_dali(data, name, page=page)
         return {
             "file": np.frombuffer(file, np.uint8)[None],
             "white_level": np.array([[np.iinfo(dtype).max]], np.int64),
             "checked_quality": np.array([[quality]], np.float32),
+            "details": np.frombuffer(msgpack.packb([source.meaning.to_bytes(), source.nodata, source.tags]), np.uint8)[
+                None
+            ],
         }
 
 
@@ -45,7 +51,8 @@ class Encode(Handler):
         for top in range(0, len(image), rows):
             image[top : top + rows] = self.xp.rint(pixels[top : top + rows] * np.float32(white_level))
         height, width, bands = image.shape
-        data = self.encoder.encode(image[..., 0] if bands == 1 else image, chosen_quality(request))
+        details = source_details(request, bands)
+        data = self.encoder.encode(image[..., 0] if bands == 1 else image, chosen_quality(request), **details)
         latents, inside = self.decoder.expand([data])
         return {
             "bitstream": np.frombuffer(data, np.uint8)[None],
@@ -53,6 +60,14 @@ class Encode(Handler):
             "latents": latents,
             "inside": inside,
         }
+
+
+def source_details(request: Request, bands: int) -> dict[str, Any]:
+    """What `compress` stores besides pixels, so that both make the same file. Older repositories do not pass it."""
+    if "details" not in request.options:
+        return {}
+    meaning, nodata, tags = msgpack.unpackb(request.options["details"].tobytes(), use_list=False, strict_map_key=False)
+    return {"meaning": BandMeaning.from_bytes(meaning, bands), "nodata": nodata, "tags": tags}
 
 
 class Assemble(Handler):

@@ -47,6 +47,11 @@ class Request:
             raise InputError(f"The rows of `{option}` differ. Give every file of a request the same one.")
         return None if rows is None else tuple(rows[0].tolist())
 
+    def text(self, option: str) -> str | None:
+        """An option that is a word in ASCII, perhaps padded with zeros."""
+        row = self.same_for_all(option)
+        return None if row is None else bytes(row).rstrip(b"\0").decode(errors="replace")
+
     def check_result_size(self, size: int) -> None:
         """Refuse, before any decoding, a result that is larger than the server allows or the caller has room for."""
         if self.server_limit is not None and size > self.server_limit:

@@ -48,14 +48,14 @@ class TiffToTensor(Handler):
 def file_options(request: Request) -> list[dict[str, Any]]:
     """The keywords of `read_tiffs` for each file."""
     options: list[dict[str, Any]] = [{} for _ in request.files]
-    for key in ("mean", "std", "white_level", "page", "region"):
+    for key in ("mean", "std", "white_level", "page", "region", "level"):
         for option, row in zip(options, request.per_file(key), strict=True):
             option[key] = row[0] if row is not None and len(row) == 1 else row
-    return options
+    return [option | {"level": option["level"] or 0} for option in options]
 
 
 def result_shape(data: np.ndarray, name: str, options: dict[str, Any]) -> tuple[int, int, int]:
-    layout = describe_tiff(data, name=name, page=options["page"])
+    layout = describe_tiff(data, name=name, page=options["page"], level=options["level"])
     height, width, bands = layout.shape
     _, _, rows, columns = check_region(options["region"], height, width, name)
     check_size(layout, rows, columns)  # before the result's size, which a client answers by asking in parts

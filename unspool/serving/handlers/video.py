@@ -10,10 +10,12 @@ import numpy as np
 
 from unspool.common.devices import Device, array_module
 from unspool.common.errors import InputError
+from unspool.common.limits import check_limit
+from unspool.common.sizes import Size, check_size, resized
 from unspool.serving.handlers.handler import Answers, Handler, Job, Outputs, affordable_groups, attempt
 from unspool.serving.handlers.padding import pad, padded_size
 from unspool.serving.handlers.request import Request
-from unspool.video import describe_clip, read_frames
+from unspool.video import ClipInfo, describe_clip, read_frames
 
 CONCURRENT_REQUESTS = 16
 
@@ -47,20 +49,27 @@ class VideoFrames(Handler):
                 yield job.request, attempt(running.popleft().result)
 
     def check(self, request: Request) -> VideoJob:
-        clips, names = request.files, request.names
-        key, wanted = wanted_frames(request)
-        size, rotate = request.same_for_all("size"), request.same_for_all("rotate") != (False,)
-        if size is None:
-            sides = [(clip.height, clip.width) for clip in self.clip_threads.map(describe_clip, clips, names)]
+        names, streams = request.names, request.numbers("stream")
+        size, rotate = chosen_size(request), request.same_for_all("rotate") != (False,)
+
+        def describe(data: np.ndarray, name: str, stream: int | None) -> ClipInfo:
+            return describe_clip(data, name, stream=stream)
+
+        needs_clips = "spread" in request.options or not isinstance(size, tuple)
+        clips = list(self.clip_threads.map(describe, request.files, names, streams)) if needs_clips else []
+        key, wanted = wanted_frames(request, clips)
+        if isinstance(size, tuple):
+            sides = [size] * len(names)
+        else:
+            sides = [resized(clip.height, clip.width, size) for clip in clips]
             if not rotate:
                 # These are the sides as shown, and any clip may be stored the other way round.
                 sides = [(max(pair), max(pair)) for pair in sides]
-        else:
-            sides = [size] * len(clips)
         # A tensor with no elements has no address, which the Python backend cannot pass on, so T is at least 1.
         result_bytes = padded_size([(max(len(row), 1), *pair, 3) for row, pair in zip(wanted, sides, strict=True)])
         request.check_result_size(result_bytes)
-        return VideoJob(request, result_bytes, {key: wanted, "size": size, "rotate": rotate, "names": names})
+        options = {key: wanted, "size": size, "rotate": rotate, "names": names, "stream": streams}
+        return VideoJob(request, result_bytes, options)
 
     def read(self, job: VideoJob) -> Outputs:
         frames = read_frames(job.request.files, device=self.device, **job.options)
@@ -72,11 +81,29 @@ class VideoFrames(Handler):
         }
 
 
-def wanted_frames(request: Request) -> tuple[str, list[list[Any]]]:
+def chosen_size(request: Request) -> Size | None:
+    sides, shorter = request.same_for_all("size"), request.same_for_all("short_side")
+    if sides and shorter:
+        raise InputError("Send either `size` or `short_side`, not both.")
+    return check_size(sides or shorter)
+
+
+def spread_evenly(count: int, frames: int, name: str) -> list[int]:
+    """From the first frame to the last, as torchvision's `uniform_temporal_subsample` picks them."""
+    if count < 1:
+        raise InputError(f"{name} has `spread` {count}; give how many frames to take, from 1.")
+    check_limit("frames", count, name)
+    return [step * (frames - 1) // max(count - 1, 1) for step in range(count)]
+
+
+def wanted_frames(request: Request, clips: list[ClipInfo]) -> tuple[str, list[list[Any]]]:
     """Whether frames are chosen by "indices" or by "seconds", and each clip's list without its padding."""
-    given = [key for key in ("indices", "seconds") if key in request.options]
+    given = [key for key in ("indices", "seconds", "spread") if key in request.options]
     if len(given) != 1:
-        raise InputError("Send either `indices` or `seconds`, to say which frames are wanted.")
+        raise InputError("Send one of `spread`, `indices` or `seconds`, to say which frames are wanted.")
+    if given == ["spread"]:
+        lengths = [clip.frames for clip in clips]
+        return "indices", list(map(spread_evenly, request.numbers("spread"), lengths, request.names))
     key, wanted = given[0], request.per_file(given[0])
     for row, count, name in zip(wanted, request.numbers("count"), request.names, strict=True):
         if count is not None:

@@ -24,7 +24,7 @@ def load_encoder(model: Model) -> StagedCodec:
 
 class Compress(Model):
     def load(self) -> Handler:
-        return compress.Compress(load_encoder(self))
+        return compress.Compress(load_encoder(self), self.parameter("keep_metadata") == "yes")
 
 
 class Decompress(Model):
