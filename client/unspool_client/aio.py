@@ -52,4 +52,6 @@ class AsyncClient:
     compress = awaitable(Client.compress)
     decompress = awaitable(Client.decompress)
     read_tiffs = awaitable(Client.read_tiffs)
+    read_images = awaitable(Client.read_images)
+    predict = awaitable(Client.predict)
     read_frames = awaitable(Client.read_frames)

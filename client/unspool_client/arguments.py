@@ -50,3 +50,16 @@ def word(name: str, value: Any) -> np.ndarray:
     if not (isinstance(value, str) and value and value.isascii()):
         raise InputError(f"{name} is {value!r}; give a word.")
     return np.frombuffer(value.encode(), np.uint8)
+
+
+def normalization(mean: Any, std: Any, white_level: Any) -> dict[str, np.ndarray]:
+    return given(mean=(mean, np.float32, None), std=(std, np.float32, None), white_level=(white_level, np.float32, 1))
+
+
+def tensor_output(dtype: Any, out: Any) -> str:
+    """The output of `tiff_to_tensor` and `image_to_tensor` that has this type."""
+    if dtype not in ("float32", "float16", np.float32, np.float16):
+        raise InputError(f'dtype is {dtype!r}; the server gives "float32" or "float16".')
+    if out is not None and not (isinstance(out, np.ndarray) and out.dtype == dtype and out.flags.writeable):
+        raise InputError(f"out must be a writable NumPy array of {np.dtype(dtype)}, as `dtype` says.")
+    return "image" if np.dtype(dtype) == np.float32 else "image_f16"

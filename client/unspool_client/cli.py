@@ -12,7 +12,7 @@ from typing import Any
 from unspool_client.client import Client
 from unspool_client.errors import InputError, ServerError
 from unspool_client.image_files import beyond_png, lost_in_png
-from unspool_client.saving import check_image_output, check_outputs, save, save_image
+from unspool_client.saving import check_image_output, check_outputs, save, save_arrays, save_image
 
 IMAGE_SUFFIXES = (".png", ".tif", ".tiff", ".npy")
 
@@ -73,6 +73,8 @@ def make_parser() -> argparse.ArgumentParser:
         name, parents = run.__name__.replace("_", "-"), [connection_options(defaults=False)]
         command = verbs.add_parser(name, help=run.__doc__, description=run.__doc__, parents=parents)
         command.set_defaults(run=run)
+        if run is predict:
+            command.add_argument("model", metavar="MODEL")
         if files:
             command.add_argument("files", type=Path, nargs=files, metavar="FILE")
         if output:
@@ -91,6 +93,15 @@ def make_parser() -> argparse.ArgumentParser:
     }
     stream: dict[str, Any] = {"type": int, "metavar": "N", "help": "of a clip that has several video streams, from 0"}
     several = "a {0} file, or a folder for several (default: NAME{1} in this folder)"
+
+    def add_tensor_options(add: Callable[..., Any]) -> None:
+        add("--dtype", choices=("float32", "float16"), default="float32")
+        add("--mean", type=float, nargs="+")
+        add("--std", type=float, nargs="+")
+        add("--white-level", type=float)
+        add("--page", **page)
+        add("--level", **level)
+
     verb(status, None)
     add = verb(inspect, "+")
     add("--page", **page)
@@ -110,13 +121,17 @@ def make_parser() -> argparse.ArgumentParser:
     add("--page", **page)
     add("--format", choices=("png", "tif", "npy"), help="in a folder (default: png, or tif if a PNG would mislead)")
     add = verb(read_tiffs, "+", "a .npy file (default: print the shape only)")
-    add("--dtype", choices=("float32", "float16"), default="float32")
-    add("--mean", type=float, nargs="+")
-    add("--std", type=float, nargs="+")
-    add("--white-level", type=float)
-    add("--page", **page)
-    add("--level", **level)
+    add_tensor_options(add)
     add("--region", **region)
+    add = verb(read_images, "+", "a .npy file (default: print the shape only)")
+    add("--size", type=int, nargs="+", metavar="N", help="height and width to stretch to, or the shorter side")
+    add("--crop", type=int, nargs="+", metavar="N", help="height and width of the centre to take, or one for both")
+    add("--bands", nargs="+", metavar="BAND", help="rgb, gray, all, or numbers from 0")
+    add_tensor_options(add)
+    add = verb(predict, "+", "a .npz file of the outputs, or a .npy file for one (default: print a summary)")
+    add("--page", **page)
+    add("--level", **level | {"default": None})
+    add("--stream", **stream)
     add = verb(read_frames, "+", several.format(".npy", ".npy"))
     add("--indices", type=int, nargs="+", action="append", help="once for all clips, or once for each")
     add("--seconds", type=float, nargs="+", action="append", help="in place of --indices")
@@ -217,6 +232,36 @@ def read_tiffs(client: Client, args: argparse.Namespace) -> None:
     if output:
         save(output, tensor)
     print(f"{output or 'tensor'}: {summary(tensor)}")
+
+
+def read_images(client: Client, args: argparse.Namespace) -> None:
+    """read images and .nic files of any sizes as an N,C,H,W tensor"""
+    output, bands = one_output(args, [".npy"]), args.bands
+    if bands:
+        bands = list(map(int, bands)) if all(map(str.isdecimal, bands)) else " ".join(bands)
+    options = {name: getattr(args, name) for name in ("dtype", "mean", "std", "white_level", "page", "level")}
+    tensor = client.read_images(args.files, args.size, args.crop, bands, **options)
+    if output:
+        save(output, tensor)
+    print(f"{output or 'tensor'}: {summary(tensor)}")
+
+
+def predict(client: Client, args: argparse.Namespace) -> None:
+    """call one of your own models with files"""
+    output = one_output(args, [".npz", ".npy"])
+    results = client.predict(args.model, args.files, page=args.page, level=args.level, stream=args.stream)
+    if output:
+        save_arrays(output, results)
+    for position, file in enumerate(args.files):
+        print(f"{file}:", "; ".join(f"{name} {glimpse(rows[position])}" for name, rows in results.items()))
+
+
+def glimpse(values: Any) -> str:
+    if values.size == 1:
+        return str(values.item())
+    if values.ndim != 1 or values.dtype.kind != "f":
+        return summary(values)
+    return "largest at " + ", ".join(f"{index} ({values[index]:.3g})" for index in (-values).argsort()[:5])
 
 
 def read_frames(client: Client, args: argparse.Namespace) -> None:

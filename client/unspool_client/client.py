@@ -12,17 +12,17 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from unspool_client import connection
-from unspool_client.arguments import given, padded, repeated, row, whole_numbers, word
-from unspool_client.copying import copies, copy
+from unspool_client.arguments import given, normalization, padded, repeated, row, tensor_output, whole_numbers, word
+from unspool_client.copying import copies
 from unspool_client.errors import InputError, TooLargeError
-from unspool_client.files import File, Source, groups, open_file, open_files
+from unspool_client.files import File, Source, groups, open_file, open_files, some_files
 from unspool_client.forks import PerProcess
 from unspool_client.results import FileInfo, Reconstruction, Status, file_infos, text
-from unspool_client.splitting import in_parts, row_runs, split
+from unspool_client.splitting import Rows, in_parts, row_runs, split
 from unspool_client.transport import Arrays, connect
-from unspool_client.users_models import users_models
+from unspool_client.users_models import UsersModel, users_models
 
-MODELS = ("reconstruct", "compress", "decompress", "tiff_to_tensor", "video_frames", "inspect")
+MODELS = ("reconstruct", "compress", "decompress", "image_to_tensor", "tiff_to_tensor", "video_frames", "inspect")
 SHAPE_OUTPUTS = ["shape", "frames", "rank", "dtype"]  # of `inspect`
 IMAGE_OUTPUTS = {"uint8": "image_u8", "uint16": "image_u16", "int16": "image_i16"}  # of `decompress`
 
@@ -64,7 +64,12 @@ class Client:
         if not (secret.isascii() and secret.isprintable()):
             raise InputError("The secret must be one word of printable ASCII.")
         ca_path = None if ca_file is None else Path(ca_file)
-        self._options = {"url": url, "timeout": timeout, "retries": retries, "shared_memory": shared_memory}
+        self._options: dict[str, Any] = {
+            "url": url,
+            "timeout": timeout,
+            "retries": retries,
+            "shared_memory": shared_memory,
+        }
         self._options |= {"secret": secret, "tls": tls, "ca_file": ca_path, "prefix": prefix}
         self._timeout = timeout
         self._connections = PerProcess(
@@ -173,23 +178,48 @@ class Client:
 
         Passing the previous result as `out` saves allocating gigabytes for each call.
         """
-        files = open_files(sources)
-        if not files:
-            raise InputError("There are no files to read. Give at least one.")
-        if dtype not in ("float32", "float16", np.float32, np.float16):
-            raise InputError(f'dtype is {dtype!r}; the server gives "float32" or "float16".')
-        if out is not None and not (isinstance(out, np.ndarray) and out.dtype == dtype and out.flags.writeable):
-            raise InputError(f"out must be a writable NumPy array of {np.dtype(dtype)}, as `dtype` says.")
-        options = given(
-            mean=(mean, np.float32, None),
-            std=(std, np.float32, None),
-            white_level=(white_level, np.float32, 1),
-            page=(page, np.int64, 1),
-            level=(level or None, np.int64, 1),
-            region=(region, np.int64, 4),
-        )
-        output = "image" if np.dtype(dtype) == np.float32 else "image_f16"
-        return self._read_tiffs(files, output, options, out, self._deadline())
+        options = given(region=(region, np.int64, 4)) | whole_numbers(page=page, level=level or None)
+        options |= normalization(mean, std, white_level)
+        output = tensor_output(dtype, out)
+        return self._read_tensor("tiff_to_tensor", some_files(sources), output, options, out, self._deadline())
+
+    def read_images(
+        self,
+        sources: Iterable[Source],
+        size: int | Sequence[int] | None = None,
+        crop: int | Sequence[int] | None = None,
+        bands: Literal["rgb", "gray", "all"] | Sequence[int] | None = None,
+        dtype: Literal["float32", "float16"] = "float32",
+        mean: float | Sequence[float] | None = None,
+        std: float | Sequence[float] | None = None,
+        white_level: float | None = None,
+        *,
+        page: int | None = None,
+        level: int = 0,
+        out: np.ndarray | None = None,
+    ) -> np.ndarray:
+        """TIFF, PNG, JPEG and .nic files of any sizes as an N,C,H,W array, by the rules of `unspool.read_images`."""
+        options = given(size=(size, np.int64, None), crop=(crop, np.int64, None))
+        options |= {"colour": word("bands", bands)} if isinstance(bands, str) else given(bands=(bands, np.int64, None))
+        options |= normalization(mean, std, white_level) | whole_numbers(page=page, level=level or None)
+        output = tensor_output(dtype, out)
+        return self._read_tensor("image_to_tensor", some_files(sources), output, options, out, self._deadline())
+
+    def predict(self, model: str, sources: Iterable[Source], **inputs: Any) -> dict[str, np.ndarray]:
+        """Call one of your own models that takes files, such as `unspool add-model` writes.
+
+        Args:
+            model: Its name.
+            sources: The files. They are sent in as many requests as the model's batch size needs.
+            **inputs: Its further inputs, such as `page`, each the same for every file.
+
+        Returns:
+            Each of its outputs by name, with a row for each file.
+        """
+        files, deadline = some_files(sources), self._deadline()
+        with self._connection.in_use():
+            config = self._connection.retrying(functools.partial(self._connection.transport.config, model), deadline)
+        return UsersModel(model, config).predict(self._connection, files, inputs, deadline)
 
     def read_frames(
         self,
@@ -256,41 +286,30 @@ class Client:
         pages = (options | whole_numbers(page=page) for page in range(info.shape[0]))
         return np.stack([self._decompress([file], infos, page, deadline)[file.position] for page in pages])
 
-    def _read_tiffs(
-        self, files: list[File], output: str, options: Arrays, out: np.ndarray | None, deadline: float
+    def _read_tensor(
+        self, model: str, files: list[File], output: str, options: Arrays, out: np.ndarray | None, deadline: float
     ) -> np.ndarray:
-        tensor = out
-
-        def store(group: list[File], images: np.ndarray) -> None:
-            nonlocal tensor
-            shape, start = (len(files), *images.shape[1:]), group[0].position - files[0].position
-            if tensor is None:
-                tensor = np.empty(shape, images.dtype)
-            if tensor.shape != shape:
-                if not start:
-                    raise InputError(f"out has shape {tensor.shape}, but the result has {shape}. Pass one that fits.")
-                raise InputError(
-                    f"{group[0].name} has (bands, height, width) {shape[1:]}, but {files[0].name} has "
-                    f"{tensor.shape[1:]}. Read files of different sizes in separate calls."
-                )
-            copy(tensor[start : start + len(group)], images)
+        tensor = Rows(
+            files,
+            "(bands, height, width)",
+            out,
+            spreads_gray=model == "image_to_tensor" and not {"bands", "colour"} & {*options},
+        )
 
         def fetch(group: list[File]) -> None:
             inputs = repeated(options, len(group))
-            with self._connection.infer("tiff_to_tensor", group, inputs, [output], deadline, large=True) as result:
-                store(group, result[output])
+            with self._connection.infer(model, group, inputs, [output], deadline, large=True) as result:
+                tensor.store(group, result[output])
 
         def divide(file: File, error: TooLargeError) -> None:
-            chosen = {key: options[key] for key in ("page", "level") if key in options}
+            chosen: Arrays = {key: options[key] for key in ("page", "level") if key in options}
             (info,) = self._inspect([file], chosen, SHAPE_OUTPUTS, deadline)
-            parts = [
-                self._read_tiffs([file], output, run, None, deadline) for run in row_runs(options, info.shape, error)
-            ]
-            store([file], np.concatenate(parts, axis=2))
+            runs = row_runs(options, info.shape, error)
+            parts = [self._read_tensor(model, [file], output, run, None, deadline) for run in runs]
+            tensor.store([file], np.concatenate(parts, axis=2))
 
-        in_parts(files, fetch, divide)
-        assert tensor is not None
-        return tensor
+        in_parts(files, fetch, divide if model == "tiff_to_tensor" else None)
+        return tensor.whole()
 
     def _read_frames(
         self, files: list[File], key: str, wanted: dict[int, np.ndarray], options: Arrays, deadline: float

@@ -116,12 +116,14 @@ class Connection:
         *,
         large: bool,
         users: bool = False,
+        with_length: bool = True,
     ) -> Iterator[Arrays]:
         """Yield the outputs, which are valid only inside the block.
 
         `large` says that the first may be huge, and `users` that the model is not one of Unspool's.
         """
-        inputs = inputs | {"length": np.array([[file.data.size] for file in files], np.int64)}
+        if with_length:
+            inputs = inputs | {"length": np.array([[file.data.size] for file in files], np.int64)}
 
         call = Call(model, inputs, outputs, {}, {}, secrets.token_hex(8))
 

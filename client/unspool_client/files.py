@@ -91,6 +91,12 @@ def open_files(sources: Iterable[Source]) -> list[File]:
     return [open_file(source, position, f"input {position}") for position, source in enumerate(sources)]
 
 
+def some_files(sources: Iterable[Source]) -> list[File]:
+    if not (files := open_files(sources)):
+        raise InputError("There are no files to read. Give at least one.")
+    return files
+
+
 def groups(files: Sequence[File], max_bytes: int, max_files: int = MAX_FILES) -> Iterator[list[File]]:
     """Runs of files that fit in one request, without so much padding that two requests would be cheaper."""
     group: list[File] = []

@@ -42,7 +42,8 @@ def file_infos(outputs: dict[str, np.ndarray]) -> list[FileInfo]:
     """From the outputs of the `inspect` model."""
     infos = []
     for values in zip(*(rows.tolist() for rows in outputs.values()), strict=True):
-        row, details = dict(zip(outputs, values, strict=True)), {}
+        row = dict(zip(outputs, values, strict=True))
+        details: dict[str, Any] = {}
         (rank,) = row["rank"]
         if "colour" in row:
             (alpha,), (nodata,) = row["alpha"], row["nodata"]

@@ -1,7 +1,9 @@
 """Writing the command's results."""
 
 import errno
+import io
 import os
+import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -44,6 +46,19 @@ def save(path: Path, result: bytes | bytearray | np.ndarray) -> None:
         raise
     finally:
         partial.unlink(missing_ok=True)
+
+
+def save_arrays(path: Path, arrays: dict[str, np.ndarray]) -> None:
+    if path.suffix.lower() == ".npy":
+        if len(arrays) > 1:
+            raise InputError(f"{path} can hold one array, but the model gives {list(arrays)}. Write a .npz file.")
+        return save(path, *arrays.values())
+    # Not np.savez, which takes some names for its own arguments.
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array)
+    return save(path, buffer.getvalue())
 
 
 def check_image_output(path: Path, info: FileInfo) -> None:

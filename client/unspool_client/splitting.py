@@ -5,9 +5,44 @@ from collections.abc import Callable
 import numpy as np
 
 from unspool_client import connection
-from unspool_client.errors import TooLargeError
+from unspool_client.copying import copy
+from unspool_client.errors import InputError, TooLargeError
 from unspool_client.files import MAX_FILES, File, groups
 from unspool_client.transport import Arrays
+
+
+class Rows:
+    """One array with a row for each file, filled by several requests in turn.
+
+    With `spreads_gray`, rows of one band are repeated beside rows of three, as the server does within a request.
+    """
+
+    def __init__(self, files: list[File], what: str, out: np.ndarray | None = None, spreads_gray: bool = False) -> None:
+        self.files, self.what, self.array, self.spreads_gray = files, what, out, spreads_gray
+        self.is_given = out is not None
+
+    def store(self, group: list[File], rows: np.ndarray) -> None:
+        shape, start = (len(self.files), *rows.shape[1:]), group[0].position - self.files[0].position
+        if self.array is None:
+            self.array = np.empty(shape, rows.dtype)
+        elif self.spreads_gray and {shape[1:2], self.array.shape[1:2]} == {(1,), (3,)}:
+            if shape[1] == 1:
+                shape = (shape[0], 3, *shape[2:])
+                rows = np.broadcast_to(rows, (len(rows), *shape[1:]))
+            elif not self.is_given:
+                self.array = self.array.repeat(3, axis=1)
+        if self.array.shape != shape:
+            if not start:
+                raise InputError(f"out has shape {self.array.shape}, but the result has {shape}. Pass one that fits.")
+            raise InputError(
+                f"{group[0].name} has {self.what} {shape[1:]}, but {self.files[0].name} has {self.array.shape[1:]}. "
+                "Give files of different sizes in separate calls."
+            )
+        copy(self.array[start : start + len(group)], rows)
+
+    def whole(self) -> np.ndarray:
+        assert self.array is not None
+        return self.array
 
 
 def in_parts(

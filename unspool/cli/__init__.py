@@ -40,10 +40,10 @@ def run_command(parser: argparse.ArgumentParser) -> None:
 
 
 def main() -> None:
-    from unspool.cli import codec, pack, serving
+    from unspool.cli import add_model, codec, pack, serving
 
     parser = argparse.ArgumentParser(prog="unspool", description="Encoded bytes in, model-ready tensors out.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (serving, codec, pack):
+    for module in (serving, add_model, codec, pack):
         module.add_commands(commands)
     run_command(parser)

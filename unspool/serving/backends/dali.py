@@ -84,7 +84,7 @@ class PipelineRunner(Handler):
         if self.has_grown:
             self.start()
             if self.model.device == "gpu":
-                backend.ReleaseUnusedMemory()
+                backend.ReleaseUnusedMemory()  # type: ignore[attr-defined]
 
     def answer_all(self, requests: Sequence[Request]) -> Answers:
         """As in the native backend, the requests are one batch, and one bad sample fails them all."""

@@ -14,7 +14,11 @@ from unspool.serving.handlers.padding import pad, padded_size
 from unspool.serving.handlers.request import Request
 
 # A signed file has only the last. An unsigned one has the other two, whatever its own depth.
-IMAGE_OUTPUTS = {"image_u8": np.dtype(np.uint8), "image_u16": np.dtype(np.uint16), "image_i16": np.dtype(np.int16)}
+IMAGE_OUTPUTS: dict[str, np.dtype] = {
+    "image_u8": np.dtype(np.uint8),
+    "image_u16": np.dtype(np.uint16),
+    "image_i16": np.dtype(np.int16),
+}
 
 
 @dataclass

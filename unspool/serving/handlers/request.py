@@ -47,6 +47,10 @@ class Request:
             raise InputError(f"The rows of `{option}` differ. Give every file of a request the same one.")
         return None if rows is None else tuple(rows[0].tolist())
 
+    def one_number(self, option: str) -> Any:
+        """Like `same_for_all`, for an option that is one number."""
+        return (self.same_for_all(option) or [None])[0]
+
     def text(self, option: str) -> str | None:
         """An option that is a word in ASCII, perhaps padded with zeros."""
         row = self.same_for_all(option)

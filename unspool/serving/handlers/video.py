@@ -13,6 +13,7 @@ from unspool.common.errors import InputError
 from unspool.common.limits import check_limit
 from unspool.common.sizes import Size, check_size, resized
 from unspool.serving.handlers.handler import Answers, Handler, Job, Outputs, affordable_groups, attempt
+from unspool.serving.handlers.network_input import NetworkInput
 from unspool.serving.handlers.padding import pad, padded_size
 from unspool.serving.handlers.request import Request
 from unspool.video import ClipInfo, describe_clip, read_frames
@@ -111,3 +112,32 @@ def wanted_frames(request: Request, clips: list[ClipInfo]) -> tuple[str, list[li
                 raise InputError(f"{name} has `count` {count}; give 0 to {len(row)}, the length of its `{key}`.")
             del row[count:]
     return key, wanted
+
+
+class ClipsForNetwork(VideoFrames):
+    """The first step of an ensemble that `unspool add-model` wrote: frames spread evenly over each clip."""
+
+    def __init__(self, device: Device, wanted: NetworkInput, start_thread: Callable[[], None] | None = None) -> None:
+        super().__init__(device, start_thread)
+        self.wanted = wanted
+
+    def check(self, request: Request) -> VideoJob:
+        size = self.wanted.size or ()
+        fixed = {"spread": [self.wanted.length("T")], "size" if len(size) == 2 else "short_side": size}
+        rows = {name: np.tile(row, (len(request.files), 1)) for name, row in fixed.items()}
+        request.options = {**request.options, **rows}
+        return super().check(request)
+
+    def read(self, job: VideoJob) -> Outputs:
+        wanted, xp = self.wanted, self.xp
+        height, width = wanted.length("H"), wanted.length("W")
+        crops = []
+        for clip in read_frames(job.request.files, device=self.device, **job.options):
+            job.request.decoded_pixels += clip.size // 3
+            top, left = round((clip.shape[1] - height) / 2), round((clip.shape[2] - width) / 2)
+            crops.append(clip[:, top : top + height, left : left + width])
+        batch = xp.stack(crops).astype(np.float32)
+        batch /= np.float32(255)
+        batch -= xp.asarray(wanted.mean or 0, np.float32)
+        batch /= xp.asarray(wanted.std or 1, np.float32)
+        return {"tensor": wanted.arrange(batch, "THWC", self.device)}

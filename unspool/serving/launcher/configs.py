@@ -10,7 +10,15 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig
 from unspool.common.devices import Device
 from unspool.common.errors import InputError, SetupError
 
-PUBLIC_MODELS = ("reconstruct", "compress", "decompress", "tiff_to_tensor", "video_frames", "inspect")
+PUBLIC_MODELS = (
+    "reconstruct",
+    "compress",
+    "decompress",
+    "image_to_tensor",
+    "tiff_to_tensor",
+    "video_frames",
+    "inspect",
+)
 
 
 def source_repository() -> Path:
@@ -37,9 +45,15 @@ def read_folder_config(folder: Path, device: Device) -> Any:
         return ModelConfig()  # Triton will say what is wrong with it.
 
 
-def write_config(folder: Path, config: Any) -> None:
+def config_text(config: Any) -> str:
+    """With each tensor, mapping and parameter on one line."""
     text = text_format.MessageToString(config, use_short_repeated_primitives=True)
-    (folder / "config.pbtxt").write_text(text, "utf-8")
+    blocks = r"^( *)(input|output|input_map|output_map|parameters|instance_group) \{\n.*?^\1\}"
+    return re.sub(blocks, lambda block: re.sub(r"\n *", " ", block[0]), text, flags=re.MULTILINE | re.DOTALL)
+
+
+def write_config(folder: Path, config: Any) -> None:
+    (folder / "config.pbtxt").write_text(config_text(config), "utf-8")
 
 
 def check_model_path(path: Path) -> None:

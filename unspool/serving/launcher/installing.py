@@ -33,15 +33,16 @@ def check_output(output: Path) -> None:
         )
 
 
-def install(staged: Path, output: Path, prefix: str, force: bool) -> None:
-    record = output / (f"{RECORD}-{prefix}" if prefix else RECORD)
+def install(staged: Path, output: Path, label: str, force: bool, renaming: str) -> None:
+    """Builds of different labels have records of their own. `renaming` is the advice if a model's name is taken."""
+    record = output / (f"{RECORD}-{label}" if label else RECORD)
     new, old = checksums(staged, staged.rglob("*")), read_record(record)
     present = checksums(output, [output / path for path in new | old])
-    check_names(output, new, old, present)
+    check_names(output, new, old, present, renaming)
     if not force and (edited := [path for path in present if present[path] not in (old.get(path), new.get(path))]):
         others = f" (nor are {len(edited) - 1} other files)" if edited[1:] else ""
         raise InputError(
-            f"{output / edited[0]} is not as `unspool build` left it{others}. "
+            f"{output / edited[0]} is not as Unspool left it{others}. "
             "Move your changes elsewhere, or pass --force to replace them."
         )
     if record.is_file() and not record.stat().st_size:
@@ -79,13 +80,12 @@ def models(files: Checksums) -> set[str]:
     return {Path(path).parts[0] for path in files}
 
 
-def check_names(output: Path, new: Checksums, old: Checksums, present: Checksums) -> None:
+def check_names(output: Path, new: Checksums, old: Checksums, present: Checksums, renaming: str) -> None:
     for model in sorted(models(new) - models(old)):
         config = f"{model}/config.pbtxt"
-        if any(filter(Path.is_file, (output / model).rglob("*"))) and present.get(config) != new[config]:
+        if any(path.is_file() for path in (output / model).rglob("*")) and present.get(config) != new[config]:
             raise InputError(
-                f"{output} already has a model called {model}, which this build did not write. "
-                "Give Unspool's models other names with --prefix, such as --prefix unspool_."
+                f"{output} already has a model called {model}, which this command did not write. {renaming}"
             )
 
 

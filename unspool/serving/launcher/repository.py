@@ -72,7 +72,8 @@ def build_repository(output: Path, options: BuildOptions) -> None:
             build_added_model(source, config, staged / source.name, options)
         if options.pin_imports:
             wheel.pin_imports(staged)
-        install(staged, output, options.prefix, options.force)
+        renaming = "Give Unspool's models other names with --prefix, such as --prefix unspool_."
+        install(staged, output, options.prefix, options.force, renaming)
 
 
 def served_names(models: list[str], prefix: str, taken: Collection[str]) -> dict[str, str]:
@@ -168,7 +169,8 @@ def copy_checkpoint(source: Path | None, target: Path) -> Path:
 
 def add_checkpoint(config: Any, version: Path, options: BuildOptions) -> None:
     if "checkpoint" in config.parameters:
-        shutil.copytree(str(options.checkpoint), version / config.parameters["checkpoint"].string_value)
+        config.parameters["checkpoint"].string_value = "codec"
+        shutil.copytree(str(options.checkpoint), version / "codec")
     if "encoder_device" in config.parameters:
         from unspool.serving.launcher.engine_files import encoder_device
 

@@ -28,6 +28,7 @@ class ServedModels:
     def __init__(self, scratch: Path, device: Device, build_arguments: list[str], extra: Sequence[Path]) -> None:
         self.built, self.linked = scratch / "models", scratch / "extra"
         self.device, self.build_arguments, self.extra_repositories = device, build_arguments, extra
+        self.extra = ExtraModels(extra, device)
         self.version: object = None
         self.complaint = ""
 

@@ -12,7 +12,8 @@ from unspool.serving.models.base import Model
 
 
 def load_codec(model: Model, device: str | None = None, **options: Any) -> StagedCodec:
-    return StagedCodec(model.folder / str(model.parameter("checkpoint")), device or model.device, **options)
+    checkpoint = model.parameter("checkpoint")
+    return StagedCodec(model.folder / checkpoint if checkpoint else None, device or model.device, **options)
 
 
 def load_encoder(model: Model) -> StagedCodec:

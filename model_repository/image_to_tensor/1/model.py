@@ -1,0 +1,3 @@
+from unspool.serving.models.images import ImageToTensor as TritonPythonModel
+
+__all__ = ["TritonPythonModel"]

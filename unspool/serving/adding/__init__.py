@@ -1,0 +1,1 @@
+"""`unspool add-model`: from an ONNX graph to Triton models that take files."""

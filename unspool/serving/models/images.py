@@ -1,0 +1,11 @@
+"""The `image_to_tensor` model."""
+
+from unspool.serving.handlers import images
+from unspool.serving.handlers.handler import Handler
+from unspool.serving.models.base import Model
+from unspool.serving.models.codec import load_codec
+
+
+class ImageToTensor(Model):
+    def load(self) -> Handler:
+        return images.ImageToTensor(load_codec(self))
