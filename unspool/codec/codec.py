@@ -95,7 +95,7 @@ class Codec:
         check_batch(len(images), names=names, nodata=nodata, meanings=meanings, tags=tags)
         names = [f"Image {index}" for index in range(len(images))] if names is None else names
         arrays = [self._as_array(image) for image in images]
-        fields = []
+        fields: list[dict[str, Any]] = []
         for array, name, value, meaning in zip(
             arrays, names, blanks if nodata is None else nodata, meanings or blanks, strict=True
         ):

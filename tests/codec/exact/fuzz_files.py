@@ -19,7 +19,7 @@ if os.environ.setdefault("NUMBA_BOUNDSCHECK", "1") == "1":
 import atheris
 
 # Numba cannot compile instrumented code.
-with atheris.instrument_imports(include=["unspool.codec.format", "unspool.codec.batches", "unspool.codec.nodata"]):
+with atheris.instrument_imports(include=["unspool"], exclude=["unspool.codec.exact", "unspool.codec.learned"]):
     from tests.codec.exact.hostile import with_model
     from tests.codec.files import resealed, rewritten
     from unspool import Codec, InputError

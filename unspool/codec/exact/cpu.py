@@ -210,7 +210,7 @@ def _write_stream(
                 record, state = records[band, first + lane], states[lane]
                 if record != NO_SAMPLE and record & 0xFFFF >= PLAIN_TOKENS:
                     bits = _split(record & 0xFFFF)[1]
-                    is_full = np.int64(state >> 32 - bits != 0)
+                    is_full = int(state >> 32 - bits != 0)
                     stream[cursor - 1] = state
                     cursor -= is_full
                     states[lane] = state >> 16 * is_full << bits | record & (1 << bits) - 1
@@ -220,7 +220,7 @@ def _write_stream(
                     table = model[band * BAND_WORDS + AT_TABLES + (record >> 16)]
                     span = spans[table, _split(record & 0xFFFF)[0]]
                     frequency = np.uint32(span >> 16)
-                    is_full = np.int64(state >> 32 - SLOT_BITS >= frequency)
+                    is_full = int(state >> 32 - SLOT_BITS >= frequency)
                     stream[cursor - 1] = state
                     cursor -= is_full
                     kept = np.uint32(state >> 16 * is_full)

@@ -53,11 +53,8 @@ def pack_model(bands: Sequence[BandModel]) -> bytes:
 def _parts(band: BandModel) -> list[list[Sequence[int] | np.ndarray]]:
     gaps = np.diff(band.levels)
     is_even = not len(gaps) or (gaps == gaps[0]).all()
-    levels = (
-        [[len(band.levels), band.levels[0]], [gaps.max(initial=1)]]
-        if is_even
-        else [[len(band.levels), band.levels[0], 0], gaps]
-    )
+    levels: list[Sequence[int] | np.ndarray] = [[len(band.levels), band.levels[0]]]
+    levels += [[gaps.max(initial=1)]] if is_even else [[0], gaps]
     tables: list[Sequence[int] | np.ndarray] = [[len(band.roots)], np.diff(band.context_tables, prepend=0)]
     for roots in band.roots:
         used = np.trim_zeros(roots, "b")
@@ -96,7 +93,7 @@ def _as_bytes(numbers: np.ndarray) -> np.ndarray:
 def _as_numbers(data: np.ndarray) -> np.ndarray:
     numbers, count, folded, shift = np.empty(len(data), np.int32), 0, 0, 0
     for byte in data:
-        folded |= (np.int64(byte) & 127) << shift
+        folded |= (int(np.int64(byte)) & 127) << shift
         shift += 7
         if folded >> 32 or shift > 7 * _NUMBER_BYTES:
             raise ValueError("a number is too large")
@@ -184,7 +181,7 @@ def _read_tables(numbers: np.ndarray, at: int, record: np.ndarray, before: int) 
 def _words(numbers: np.ndarray, bands: int, lowest: int, highest: int) -> np.ndarray:
     records, listed = np.zeros((bands, BAND_WORDS), np.int32), np.empty(len(numbers) + 1, np.int32)
     parts = [records.ravel()]
-    at = tables = levels = np.int64(0)  # Numba would compile each callee again for a literal.
+    at = tables = levels = int(np.int64(0))  # Numba would compile each callee again for a literal.
     for record in records:
         at = _read_weights(numbers, _read_levels(numbers, at, record, listed[levels:], lowest, highest), record)
         record[AT_LEVELS] = levels

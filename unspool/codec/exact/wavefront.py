@@ -54,7 +54,7 @@ row_pitch, wavefront_steps = jit(layout.row_pitch), jit(layout.wavefront_steps)
 
 
 @jit(inline="always")
-def _apart(first: int, second: int) -> int:
+def _apart(first: int32, second: int32) -> int32:
     return abs(int32(first - second))
 
 
@@ -92,7 +92,7 @@ def _weigh(work: np.ndarray, band: np.ndarray) -> None:
 
 
 @jit(inline="always")
-def _choose_contexts(work: np.ndarray, scale: tuple[int, ...], highest: int) -> None:
+def _choose_contexts(work: np.ndarray, scale: tuple[int, ...], highest: int32) -> None:
     for lane in range(LANES):
         at = _ERROR + lane
         guess = min(max(int32(work[_GUESS + lane] >> 4), int32(0)), highest)
@@ -128,7 +128,7 @@ def _refill(work: np.ndarray, stream: np.ndarray, cursor: int) -> int:
     for lane in range(LANES):
         state, word = work[_STATE + lane], work[_WORD + lane]
         work[_STATE + lane] = int32(state << 16 | word) if work[_OWN + lane] else state
-    return np.int64(at)
+    return int(np.int64(at))
 
 
 @jit(inline="always")

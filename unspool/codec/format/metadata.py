@@ -25,7 +25,8 @@ def read_tags(source: Source, name: str | None = None) -> Tags:
     stream = parse(source, name or source_name(source))
     if TAGS_CHUNK not in stream.chunks:
         return {}
-    tags, inflater = {}, zlib.decompressobj(-15)
+    tags: Tags = {}
+    inflater = zlib.decompressobj(-15)
     try:
         fields = Fields(inflater.decompress(stream.chunks[TAGS_CHUNK], MOST_BYTES + 1))
         if not inflater.eof:

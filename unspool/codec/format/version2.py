@@ -56,7 +56,7 @@ class _Expected(NamedTuple):
     header: Header
     tiles: int
     length_bytes: int  # of a tile's length in the index
-    index: struct.Struct | None  # None if it is long
+    short_index: struct.Struct | None  # None if it is long
     shortest_tile: int
 
 
