@@ -19,7 +19,8 @@ if os.environ.setdefault("NUMBA_BOUNDSCHECK", "1") == "1":
 import atheris
 
 # Numba cannot compile instrumented code.
-with atheris.instrument_imports(include=["unspool"], exclude=["unspool.codec.exact", "unspool.codec.learned"]):
+COMPILED = [f"unspool.codec.exact.{name}" for name in ("cpu", "layout", "model", "plan", "tables", "wavefront")]
+with atheris.instrument_imports(include=["unspool"], exclude=COMPILED):
     from tests.codec.exact.hostile import with_model
     from tests.codec.files import resealed, rewritten
     from unspool import Codec, InputError
