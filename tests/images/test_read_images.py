@@ -22,7 +22,7 @@ from tests.tiff.test_levels import LEVELS, PYRAMIDS
 from unspool import InputError
 from unspool.common.devices import to_host
 from unspool.images import read_picture, resizing, to_rgb8
-from unspool.images.batch import result_shape
+from unspool.images.batch import describe_result, result_shape
 
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 DEEP, PHOTO = noise((67, 90, 3)), noise((120, 75, 3), np.uint8)
@@ -215,3 +215,9 @@ def test_the_cuda_kernel_compiled_for_the_host_agrees_with_the_cpu(tmp_path):
     arguments = *(table.ctypes for table in tables), 20, 19, 0, found.ctypes
     ctypes.CDLL(str(library)).launch_resample(2, 2, 4, 256, 1, 1, *arguments)
     assert_allclose(found, expected, rtol=1e-5, atol=1e-4)
+
+
+def test_only_the_crop_is_decoded_unless_the_image_is_resized():
+    files = [tiff(DEEP)] * 2
+    assert describe_result(files, crop=10) == ((2, 3, 10, 10), 2 * 10 * 10)
+    assert describe_result(files, size=20, crop=10) == ((2, 3, 10, 10), 2 * 67 * 90)

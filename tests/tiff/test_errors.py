@@ -57,6 +57,11 @@ def test_short_strip_is_not_filled_up_with_the_directory_behind_it():
         read(one_strip(bytes(80), height=10, width=10, bits=8), "cpu")
 
 
+def test_jpeg_strip_that_lacks_only_its_end_marker(device):
+    good = tiff(noise((32, 32, 3), np.uint8), compression="jpeg")
+    assert_array_equal(read(with_tags(good, StripByteCounts=segments(good)[0][1] - 2), device), read(good, device))
+
+
 def test_jpeg_strip_cut_short(device):
     good = tiff(noise((32, 32, 3), np.uint8), compression="jpeg")
     with pytest.raises(InputError, match=r"strip 0 .* no end"):

@@ -93,7 +93,7 @@ def test_a_stack_read_page_by_page_is_walked_once(by_path, tmp_path, monkeypatch
         visits.clear()
         assert_array_equal([read(source, "cpu", "stored", page=page)[..., 0] for page in range(count)], stack)
         assert len(visits) < 40 * count
-        assert len(describe_tiff(source, page=0).pages) == count
+        assert len(describe_tiff(source).pages) == count
 
 
 def test_other_files_that_a_header_names_are_not_opened(tmp_path, monkeypatch):
@@ -108,5 +108,5 @@ def test_other_files_that_a_header_names_are_not_opened(tmp_path, monkeypatch):
     (tmp_path / "other.tif").write_bytes(tiff(gray))
     monkeypatch.setattr(tifffile.TiffFile, "__init__", lambda *a, **k: opened.append(a[1]) or start(*a, **k))
     with pytest.raises(InputError, match="has 2 pages"):
-        describe_tiff(tmp_path / "own.tif")
+        read(tmp_path / "own.tif", "cpu")
     assert len(opened) == 1

@@ -1,6 +1,6 @@
 """Still images of any format: reading them, what their bands mean, resizing and writing.
 
-`read_images` and `result_shape` are in `batch`, which is imported apart because it loads Numba.
+`read_images` is in `batch`, which is imported apart because it loads Numba.
 """
 
 from unspool.images.colours import LossNotice, rgb8_losses, to_rgb8

@@ -7,7 +7,7 @@ files are decoded in their own types, a few hundred megabytes at a time, and res
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -31,6 +31,11 @@ if TYPE_CHECKING:
 
 DECODED_BYTES = 256 * 2**20  # are held at a time, or one image if it is larger
 MOST_DECODED_FILES = 4096
+
+
+class ResultDescription(NamedTuple):
+    shape: tuple[int, int, int, int]  # N,C,H,W
+    source_pixels: int  # that are decoded for it
 
 
 @dataclass(frozen=True)
@@ -114,7 +119,7 @@ def read_images(
     return result
 
 
-def result_shape(
+def describe_result(
     sources: Sequence[Source],
     size: int | Sequence[int] | None = None,
     crop: int | Sequence[int] | None = None,
@@ -126,9 +131,14 @@ def result_shape(
     level: int = 0,
     region: Sequence[int] | None = None,
     names: Sequence[str] | None = None,
-) -> tuple[int, int, int, int]:
-    """The shape that `read_images` would return, from the headers alone."""
-    return _plan(sources, size, crop, bands, mean, std, page, level, region, names)[1]
+) -> ResultDescription:
+    """What `read_images` would return and decode, from the headers alone."""
+    readings, shape = _plan(sources, size, crop, bands, mean, std, page, level, region, names)
+    return ResultDescription(shape, sum(each.files.count * math.prod(each.region[2:]) for each in readings))
+
+
+def result_shape(*arguments: Any, **options: Any) -> tuple[int, int, int, int]:
+    return describe_result(*arguments, **options).shape
 
 
 def _check_dtype(dtype: object) -> str:

@@ -14,7 +14,7 @@ from unspool.common.sources import Source, source_bytes
 from unspool.images.formats import sniff
 from unspool.images.reading import read_image
 from unspool.images.tiff_reading import picture_dtype
-from unspool.tiff.alike import describe_tiff
+from unspool.tiff.alike import layout_of
 from unspool.tiff.directories import STRIP_COUNTS, TILE_COUNTS
 from unspool.tiff.engine import check_size
 from unspool.tiff.layout import Layout
@@ -34,7 +34,7 @@ def for_dali(data: Source, name: str, *, page: int | None = None) -> tuple[np.nd
     """
     encoded = source_bytes(data, name)
     if sniff(encoded) == "tiff":
-        layout = describe_tiff(encoded, name=name, page=page)
+        layout = layout_of(encoded, name=name, page=page)
         dtype = picture_dtype(layout, signed=False)
         check_size(layout, layout.height, layout.width)
         if layout.shape[2] > MAX_DALI_BANDS:

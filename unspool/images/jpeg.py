@@ -1,33 +1,24 @@
-"""JPEG files. Any header that libjpeg accepts is read, and any file that lacks some of its pixels is refused.
-
-libjpeg paints what is missing gray and only warns, and the end marker proves nothing either way. So a file in doubt is
-decoded again with noise after its data. The pixels stay the same only if the decoder needed no more.
-"""
+"""JPEG files. Any header that libjpeg accepts is read, and any file that lacks some of its pixels is refused."""
 
 import re
 import struct
 from collections.abc import Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import imagecodecs
 import numpy as np
 from PIL import Image
 
+from unspool.common.jpeg_ends import decoded_if_whole, decoded_without_end
 from unspool.images.header import PhotoHeader
 
 END, SCAN, JFIF, EXIF, ICC, COMMENT = 0xD9, 0xDA, 0xE0, 0xE1, 0xE2, 0xFE
 FRAMES = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 PROGRESSIVE_FRAMES = {0xC2, 0xC6, 0xCA, 0xCE}
 FIRST_ARITHMETIC_FRAME = 0xC9
-END_MARKER = b"\xff\xd9"
 _MARKER = re.compile(rb"\xff[^\x00\x01\xd0-\xd8\xff]")  # but not those that have no length and end nothing
 _XMP_NAME = b"http://ns.adobe.com/xap/1.0/\0"
-# The restart markers let the decoder reach some of the noise wherever the data broke off.
-_NOISES = [
-    b"".join(bytes(first * index % 255 for index in range(1, 200)) + bytes([0xFF, 0xD0 + n % 8]) for n in range(16))
-    for first in (0x4D, 0x92, 0xD6)
-]
 
 
 class Segment(NamedTuple):
@@ -92,39 +83,25 @@ def _note_metadata(header: PhotoHeader, segments: list[tuple[int, bytes]]) -> No
 
 def _decode(data: memoryview, frame: Segment) -> np.ndarray:
     bits, components = frame.body[0], frame.body[5]
-    space = {1: "GRAYSCALE", 3: "RGB", 4: "CMYK"}[components]
+    decode: Any = partial(imagecodecs.jpeg8_decode, outcolorspace={1: "GRAYSCALE", 3: "RGB", 4: "CMYK"}[components])
     segments = list(_segments(data))
     if segments[-1].marker == END:
         body = data[: segments[-1].start]
-        pixels = imagecodecs.jpeg8_decode(data, outcolorspace=space)  # type: ignore[arg-type]
+        pixels = decode(data)
         # Arithmetic coding leaves out its last zero bytes, so there the test would fail sound files.
         ends_in_gray = (pixels[-1, -1] == 2 ** (bits - 1)).all() and frame.marker < FIRST_ARITHMETIC_FRAME
-        if ends_in_gray and _decoded_if_whole(bytes(body), space) is None:
+        if ends_in_gray and decoded_if_whole(bytes(body), decode) is None:
             raise ValueError("its pixels end early")
     else:
-        pixels = _decode_without_end(bytes(data), frame, segments, space)
+        scans = [segment.body for segment in segments if segment.marker == SCAN]
+        pixels = decoded_without_end(bytes(data), decode) if _has_every_scan(frame, scans) else None
+        if pixels is None:
+            raise ValueError("the file ends early")
     if bits not in (8, 16):
         pixels = np.rint(pixels * (np.iinfo(pixels.dtype).max / (2**bits - 1))).astype(pixels.dtype)
     if components == 4:  # Adobe's files, and so nearly all, store the inks inverted
         return np.array(Image.frombytes("CMYK", (pixels.shape[1], len(pixels)), (~pixels).tobytes()).convert("RGB"))
     return pixels
-
-
-def _decode_without_end(data: bytes, frame: Segment, segments: list[Segment], space: str) -> np.ndarray:
-    if _has_every_scan(frame, [segment.body for segment in segments if segment.marker == SCAN]):
-        # A download that broke off can leave zeros, which decode as pixels. Real data seldom ends in more than one.
-        body = data.rstrip(b"\0")
-        for zeros in range(min(len(data) - len(body), 1) + 1):
-            pixels = _decoded_if_whole((body + bytes(zeros)).removesuffix(b"\xff"), space)
-            if pixels is not None:
-                return pixels
-    raise ValueError("the file ends early")
-
-
-def _decoded_if_whole(body: bytes, space: str) -> np.ndarray | None:
-    decoded = (imagecodecs.jpeg8_decode(body + tail + END_MARKER, outcolorspace=space) for tail in (b"", *_NOISES))
-    plain = next(decoded)
-    return plain if all(np.array_equal(plain, noisy) for noisy in decoded) else None
 
 
 def _has_every_scan(frame: Segment, scans: list[memoryview]) -> bool:

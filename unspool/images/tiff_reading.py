@@ -11,7 +11,7 @@ from unspool.common.limits import check_limit
 from unspool.common.sources import Region, Source
 from unspool.images.picture import ImageDescription, PageChoice, Picture
 from unspool.tiff import metadata
-from unspool.tiff.alike import describe_tiff
+from unspool.tiff.alike import layout_of
 from unspool.tiff.engine import check_size, convert_on_cpu, plan_tasks, run_on_cpu
 from unspool.tiff.file_bytes import FileBytes
 from unspool.tiff.layout import Layout, read_layout
@@ -61,7 +61,7 @@ def _open(
     source: Source, name: str, page: PageChoice, with_metadata: bool, signed: bool
 ) -> tuple[list[Layout], ImageDescription]:
     if not with_metadata and page != "all":
-        layouts = [describe_tiff(source, name=name, page=page)]
+        layouts = [layout_of(source, name=name, page=page)]
         return layouts, _describe(layouts, signed)
     with open_tiff(FileBytes(source, name)) as tiff:
         layouts = _layouts(tiff, page)

@@ -13,7 +13,7 @@ from unspool.common.band_meaning import BandMeaning, Tags
 from unspool.common.errors import InputError
 from unspool.images.picture import Picture
 from unspool.tiff import metadata
-from unspool.tiff.alike import describe_tiff
+from unspool.tiff.alike import layout_of
 from unspool.tiff.directories import TYPE_BYTES
 from unspool.tiff.metadata import number, numbers, without
 from unspool.tiff.values import as_stored, stored_window
@@ -123,7 +123,7 @@ def _described_pages(samples: np.ndarray, tags: Tags) -> np.ndarray | None:
 def _channel_order(file: memoryview) -> list[int]:
     """The page that the description gives each channel."""
     try:
-        planes = describe_tiff(file).planes
+        planes = layout_of(file).planes
     except InputError:
         return []
     return list(dict.fromkeys(plane.directory.index for plane in planes))

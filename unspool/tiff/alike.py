@@ -36,6 +36,7 @@ from unspool.tiff.directories import (
 from unspool.tiff.file_bytes import FileBytes
 from unspool.tiff.layout import Layout, read_layout
 from unspool.tiff.opening import open_tiff
+from unspool.tiff.pages import SeveralPagesError
 
 REMEMBERED_TEMPLATES = 128
 MOST_DIRECTORIES = 16
@@ -75,8 +76,18 @@ _templates: SharedCache[_Template] = SharedCache(REMEMBERED_TEMPLATES)
 def describe_tiff(source: Source, *, name: str | None = None, page: int | None = None, level: int = 0) -> Layout:
     """Check a TIFF's headers, decoding no pixels.
 
-    The result has `shape` (H, W, C, as shown), `stored_dtype`, `meaning`, `pages` and `levels`.
+    The result has `shape` (H, W, C, as shown), `stored_dtype`, `meaning`, `pages` and `levels`. Of a file with several
+    pages it describes the first, unless `page` chooses another.
     """
+    file = FileBytes(source, name or source_name(source))
+    try:
+        return next(read_layouts([file], page, level))
+    except SeveralPagesError:
+        return next(read_layouts([file], 0, level))
+
+
+def layout_of(source: Source, *, name: str | None = None, page: int | None = None, level: int = 0) -> Layout:
+    """The layout that reading the file would use, so one with several pages is refused without `page`."""
     [layout] = read_layouts([FileBytes(source, name or source_name(source))], page, level)
     return layout
 

@@ -13,6 +13,7 @@ from PIL.TiffImagePlugin import TiffImageFile
 from tifffile import COMPRESSION, PHOTOMETRIC
 
 from unspool.common.errors import InputError
+from unspool.common.jpeg_ends import END_MARKER, decoded_without_end
 from unspool.tiff.file_bytes import Copy, FileBytes, copy_jobs
 from unspool.tiff.layout import JPEG_COMPRESSIONS, LIBTIFF_COMPRESSIONS
 from unspool.tiff.opening import damaged, open_tiff
@@ -139,23 +140,31 @@ def _decode_any(slab: Slab, index: int, data: np.ndarray, target: np.ndarray, si
             f"{slab.layout.name} uses a form of old-style JPEG compression that cannot be read. "
             "Convert it with libtiff's tiff2rgba."
         )
-    # libjpeg paints what is missing gray, and only warns.
-    if directory.compression in JPEG_COMPRESSIONS - {6} and not directory.jpegheader and b"\xff\xd9" not in encoded:
-        raise ValueError("its JPEG data has no end")
-    if directory.compression == COMPRESSION.LERC:
-        decoded = _decode_lerc(slab, encoded)
-    elif directory.compression == COMPRESSION.JPEG and directory.planarconfig == 2 and directory.photometric == 2:
-        # tifffile would tell libjpeg that the one band is RGB, unless it has a JFIF marker.
-        decoded = imagecodecs.jpeg_decode(encoded, tables=directory.jpegtables)
-    elif _is_unconverted_jpeg(slab, encoded):
-        decoded = imagecodecs.jpeg_decode(encoded, tables=directory.jpegtables, colorspace="RGB", outcolorspace="RGB")
+    decoded: np.ndarray | None
+    decode = partial(_decode_image, slab, index)
+    if directory.compression in JPEG_COMPRESSIONS - {6} and not directory.jpegheader and END_MARKER not in encoded:
+        is_one_scan = b"\xff\xc2" not in encoded and encoded.count(b"\xff\xda") == 1
+        decoded = decoded_without_end(encoded, decode) if is_one_scan else None
     else:
-        tables = {"jpegtables": directory.jpegtables, "jpegheader": directory.jpegheader}
-        decoded = directory.decode(encoded, index, **tables)[0][0]
+        decoded = decode(encoded)
+    if decoded is None:
+        raise ValueError("its JPEG data has no end")
     if decoded.dtype.itemsize > samples.dtype.itemsize:
         raise ValueError(f"it holds {decoded.dtype} samples, and the header says {samples.dtype}")
     columns = min(slab.plane.segment_width, slab.layout.width - slab.left)
     samples[:, :columns] = decoded[: len(samples), :columns].reshape(len(samples), columns, -1)
+
+
+def _decode_image(slab: Slab, index: int, encoded: bytes) -> np.ndarray:
+    directory = slab.plane.directory
+    if directory.compression == COMPRESSION.LERC:
+        return _decode_lerc(slab, encoded)
+    if directory.compression == COMPRESSION.JPEG and directory.planarconfig == 2 and directory.photometric == 2:
+        # tifffile would tell libjpeg that the one band is RGB, unless it has a JFIF marker.
+        return imagecodecs.jpeg_decode(encoded, tables=directory.jpegtables)
+    if _is_unconverted_jpeg(slab, encoded):
+        return imagecodecs.jpeg_decode(encoded, tables=directory.jpegtables, colorspace="RGB", outcolorspace="RGB")
+    return directory.decode(encoded, index, jpegtables=directory.jpegtables, jpegheader=directory.jpegheader)[0][0]
 
 
 def _is_unconverted_jpeg(slab: Slab, encoded: bytes) -> bool:

@@ -13,7 +13,7 @@ from unspool.common.errors import InputError
 from unspool.images import describe_image, sniff
 from unspool.serving.handlers.handler import Handler, Outputs
 from unspool.serving.handlers.request import Request
-from unspool.tiff import describe_tiff
+from unspool.tiff.alike import layout_of
 
 NAME_BYTES = 16
 
@@ -51,7 +51,7 @@ def text_rows(words: list[str]) -> np.ndarray:
 def describe(data: np.ndarray, name: str, page: int | None, level: int | None, stream: int | None) -> Description:
     kind = "nic" if data[: len(MAGIC)].tobytes() == MAGIC else sniff(data)
     if kind == "tiff":
-        tiff = describe_tiff(data, name=name, page=page, level=level or 0)
+        tiff = layout_of(data, name=name, page=page, level=level or 0)
         return Description(tiff.shape, tiff.stored_dtype, tiff.meaning)
     if level:
         raise InputError(f"{name} has no level {level}. Only a TIFF has levels after level 0.")

@@ -11,7 +11,8 @@ from unspool.common.errors import InputError
 from unspool.common.sources import check_region
 from unspool.serving.handlers.handler import Handler, Outputs
 from unspool.serving.handlers.request import Request
-from unspool.tiff import describe_tiff, read_tiffs
+from unspool.tiff import read_tiffs
+from unspool.tiff.alike import layout_of
 from unspool.tiff.engine import check_size
 
 OUTPUTS = {"image": "float32", "image_f16": "float16"}
@@ -55,7 +56,7 @@ def file_options(request: Request) -> list[dict[str, Any]]:
 
 
 def result_shape(data: np.ndarray, name: str, options: dict[str, Any]) -> tuple[int, int, int]:
-    layout = describe_tiff(data, name=name, page=options["page"], level=options["level"])
+    layout = layout_of(data, name=name, page=options["page"], level=options["level"])
     height, width, bands = layout.shape
     _, _, rows, columns = check_region(options["region"], height, width, name)
     check_size(layout, rows, columns)  # before the result's size, which a client answers by asking in parts
