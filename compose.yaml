@@ -15,6 +15,7 @@ services:
       - UNSPOOL_SECRET
     volumes:
       - cache:/var/cache/unspool
+      - ${UNSPOOL_MODELS:-./models}:/models:ro  # your own, such as `unspool add-model` writes
     # Every input and result of a Python model passes through /dev/shm. Only the pages in use take memory.
     shm_size: 16gb
     ulimits:

@@ -10,7 +10,7 @@ from tritonclient.grpc import model_config_pb2 as schema
 
 from unspool.codec import load_checkpoint
 from unspool.serving.launcher.configs import PUBLIC_MODELS, read_config, source_repository
-from unspool.serving.launcher.engine_files import trtexec_arguments
+from unspool.serving.launcher.engine_files import synthesis_profile, trtexec_arguments
 
 MODELS = sorted(folder.name for folder in source_repository().iterdir())
 TENSORRT_TYPES = {f"TYPE_{name}" for name in ("FP32", "FP16", "BF16", "INT8", "UINT8", "INT32", "INT64", "BOOL")}
@@ -113,6 +113,14 @@ def test_trtexec_gets_only_options_that_tensorrt_10_and_11_share(target):
     profile = {"a": ((1, 2), (1, 3), (1, 4)), "b": ((5,), (6,), (7,))}
     shapes = ["--minShapes=a:1x2,b:5", "--optShapes=a:1x3,b:6", "--maxShapes=a:1x4,b:7"]
     assert trtexec_arguments(profile) == ["--stronglyTyped", "--skipInference", *shapes]
+    assert trtexec_arguments({}) == ["--stronglyTyped", "--skipInference"]
+
+
+def test_the_native_backend_reserves_room_for_only_one_page(target):
+    checkpoint = load_checkpoint()
+    (_, page, whole), (_, _, largest) = (synthesis_profile(checkpoint, native)["latents"] for native in (False, True))
+    assert largest == page
+    assert 4 * largest[1] <= whole[1]
 
 
 def test_ensembles(target):

@@ -6,10 +6,12 @@ import os
 import re
 import shutil
 import subprocess
+import tomllib
 from pathlib import Path
 
 import pytest
 import yaml
+from packaging.requirements import Requirement
 
 from unspool.cli.serving import add_commands
 from unspool.serving.backlog import PENDING
@@ -24,6 +26,7 @@ MANIFESTS = [
 POD = DEPLOYMENT["spec"]["template"]
 (CONTAINER,) = POD["spec"]["containers"]
 SERVICE = yaml.safe_load((ROOT / "compose.yaml").read_text())["services"]["unspool"]
+PINS = dict(re.findall(r"^([\w-]+)==(.*)", (ROOT / "docker" / "constraints.txt").read_text(), re.MULTILINE))
 
 
 def instruction(name):
@@ -42,13 +45,29 @@ def test_the_image_is_pinned_unprivileged_and_uses_its_own_backends():
     assert re.fullmatch(r"nvcr\.io/nvidia/tritonserver:\d\d\.\d\d-py3", *instruction("FROM"))
     assert int(*instruction("USER")) == POD["spec"]["securityContext"]["runAsUser"] != 0
     (install,) = [line for line in instruction("RUN") if "pip install" in line]
-    assert '"numpy<2"' in install
-    assert not re.search(r"dali|tensorrt|pytriton|\[(server|gpu)", install)
+    assert PINS["numpy"].startswith("1.")
+    assert not re.search(r"dali|pytriton|\[(server|gpu)", install)
+    assert [name for name in PINS if re.search("dali|tensorrt", name)] == ["tensorrt-cu13-bindings"]
     assert container_options([]).tritonserver == Path("/opt/tritonserver/bin/tritonserver")
     sent = (ROOT / "docker" / "Dockerfile.dockerignore").read_text().split()
     for source in (source for line in instruction("COPY") for source in line.split()[:-1]):
         assert (ROOT / source).exists()
         assert f"!{source}" in sent
+
+
+def test_everything_that_the_image_installs_is_pinned():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    (install,) = [line.partition("&&")[0] for line in instruction("RUN") if "pip install" in line]
+    options, _, others = install.partition('"/src[runtime]"')
+    assert "--constraint /src/constraints.txt" in options
+    wanted = [*project["dependencies"], *project["optional-dependencies"]["runtime"], *others.split()]
+    for requirement in map(Requirement, wanted):
+        assert PINS[requirement.name.lower()] in requirement.specifier
+
+
+def test_compose_serves_the_user_s_models():
+    (folder,) = container_options([]).extra_models
+    assert [volume for volume in SERVICE["volumes"] if volume.endswith(f":{folder}:ro")]
 
 
 def test_compose_publishes_on_loopback():

@@ -9,11 +9,15 @@ from tests.serving.files import (
     picture,
     pillow_file,
     psnr,
+    request,
     rows,
     statistics,
     tiff,
 )
+from unspool.codec.staged import StagedCodec
+from unspool.common.devices import to_host
 from unspool.images import read_image
+from unspool.serving.handlers.reconstruct import Encode
 from unspool_client import Client, InputError
 
 FILES = {
@@ -126,3 +130,16 @@ def test_reconstruct_takes_a_5000_by_10000_16_bit_tiff(server):
         > 25
     )
     assert not overflowed_gpu_pool(server), "a tensor left the GPU between two steps"
+
+
+def test_a_canvas_too_tall_for_the_engine_is_decoded_by_pages(triton, codec):
+    original, staged = picture(1200, 40, dtype=np.uint8), StagedCodec(device=codec.device)
+    inputs = {"pixels": np.float32([original / 255]), "white_level": [[255]]}
+    encoded = Encode(staged, staged, canvas_rows=2).answer(request([], **inputs))
+    canvas = {name: to_host(encoded[name]) for name in ("latents", "inside")}
+    assert canvas["inside"].size == 1
+    before = statistics(triton, "synthesis").execution_count
+    assembled = infer(triton, "assemble", {"bitstream": encoded["bitstream"]} | infer(triton, "synthesis", canvas))
+    assert statistics(triton, "synthesis").execution_count > before + 1
+    expected = to_host(codec.decode(encoded["bitstream"][0]))
+    assert levels_apart(assembled["image"][0].transpose(1, 2, 0), expected) <= 1

@@ -1,5 +1,10 @@
-"""The Python steps of the `reconstruct` ensemble: validate, (DALI), encode, (TensorRT), assemble."""
+"""The Python steps of the `reconstruct` ensemble: validate, (DALI), encode, (TensorRT), assemble.
 
+An ensemble cannot loop, so the whole image normally goes through the synthesis engine as one canvas. If that is taller
+than the engine takes, `Encode` passes on a canvas of one latent instead, and `Assemble` calls the engine page by page.
+"""
+
+import contextlib
 import math
 from typing import TYPE_CHECKING, Any
 
@@ -7,7 +12,8 @@ import msgpack
 import numpy as np
 
 from unspool.common.band_meaning import BandMeaning
-from unspool.common.devices import array_module, to_host
+from unspool.common.devices import Array, array_module, to_host
+from unspool.common.errors import InputError
 from unspool.images import describe_image
 from unspool.images.dali_input import for_dali
 from unspool.serving.handlers.compress import chosen_quality
@@ -39,7 +45,8 @@ class Validate(Handler):
 
 
 class Encode(Handler):
-    def __init__(self, encoder: "StagedCodec", decoder: "StagedCodec") -> None:
+    def __init__(self, encoder: "StagedCodec", decoder: "StagedCodec", canvas_rows: int | None = None) -> None:
+        self.canvas_rows = canvas_rows
         self.encoder, self.decoder, self.xp = encoder, decoder, array_module(decoder.device)
 
     def answer(self, request: Request) -> Outputs:
@@ -53,13 +60,23 @@ class Encode(Handler):
         height, width, bands = image.shape
         details = source_details(request, bands)
         data = self.encoder.encode(image[..., 0] if bands == 1 else image, chosen_quality(request), **details)
-        latents, inside = self.decoder.expand([data])
+        latents, inside = self.canvas(data)
         return {
             "bitstream": np.frombuffer(data, np.uint8)[None],
             "bits_per_pixel": np.array([[8 * len(data) / (height * width)]], np.float32),
             "latents": latents,
             "inside": inside,
         }
+
+    def canvas(self, data: bytes) -> tuple[Array, Array]:
+        if self.canvas_rows is None:
+            return self.decoder.expand([data])
+        with contextlib.suppress(InputError):  # No engine takes a canvas so tall.
+            latents, inside = self.decoder.expand([data])
+            if latents.shape[1] <= self.canvas_rows:
+                return latents, inside
+        channels = self.decoder.checkpoint.latent_channels
+        return self.xp.zeros((1, 1, 1, channels), np.float16), self.xp.zeros((1, 1, 1, 1), np.float16)
 
 
 def source_details(request: Request, bands: int) -> dict[str, Any]:
@@ -76,7 +93,9 @@ class Assemble(Handler):
 
     def answer(self, request: Request) -> Outputs:
         (data,) = to_host(request.options["bitstream"])
-        (image,) = self.codec.assemble([data], request.options["blocks"])
+        blocks = request.options["blocks"]
+        is_one_latent = blocks.shape[1:3] == (2, 2)
+        (image,) = self.codec.decode_batch([data]) if is_one_latent else self.codec.assemble([data], blocks)
         planes = image.reshape(*image.shape[:2], -1).transpose(2, 0, 1).astype(np.float32, order="C")
         planes /= np.float32(np.iinfo(image.dtype).max)
         return {"image": planes[None]}

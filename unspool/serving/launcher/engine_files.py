@@ -17,14 +17,20 @@ from unspool.codec.learned.synthesis import shapes
 from unspool.common.cache import cached_file
 from unspool.common.devices import Device, array_module
 from unspool.common.errors import SetupError
-from unspool.common.runtimes import Profile, cached_plan
+from unspool.common.runtimes import Profile, cached_plan, tensorrt
 from unspool.serving.onnx_graphs import graph_tensors
 
 TRTEXEC_FOLDERS = "/usr/src/tensorrt/bin:/opt/tensorrt/bin"
 
 
+def synthesis_profile(checkpoint: Any, native: bool) -> Profile:
+    """The native backend reserves memory for the largest shape when it loads, so there that is one page."""
+    profile = shapes.synthesis_profile(checkpoint)
+    return {name: (least, page, page) for name, (least, page, _) in profile.items()} if native else profile
+
+
 def synthesis_engine_file(checkpoint: Any, native: bool) -> Path:
-    return engine_file(checkpoint.synthesis_path, shapes.synthesis_profile(checkpoint), native)
+    return engine_file(checkpoint.synthesis_path, synthesis_profile(checkpoint, native), native)
 
 
 def network_engine_file(graph: Path, config: Any, native: bool) -> Path:
@@ -81,11 +87,14 @@ def trtexec_arguments(profile: Mapping[str, Sequence[Sequence[int]]]) -> list[st
 @functools.cache
 def encoder_device(device: Device, native: bool) -> Device:
     """The encoder runs inside a Python model, so on the GPU it needs TensorRT's Python package."""
-    if device == "gpu" and native and not any(map(importlib.util.find_spec, ("tensorrt", "tensorrt_rtx"))):
-        print(
-            "This Triton has no TensorRT Python package, so `compress` and `reconstruct` will encode on the CPU. "
-            "Decoding stays on the GPU. Add the package that matches its TensorRT to encode there too.",
-            file=sys.stderr,
-        )
-        return "cpu"
+    if device == "gpu" and native:
+        try:
+            tensorrt()
+        except SetupError as error:
+            print(
+                f"{error} Until then `compress` and `reconstruct` encode on the CPU, which is slow. The package must "
+                "match this Triton's TensorRT.",
+                file=sys.stderr,
+            )
+            return "cpu"
     return device

@@ -175,6 +175,12 @@ def add_checkpoint(config: Any, version: Path, options: BuildOptions) -> None:
         from unspool.serving.launcher.engine_files import encoder_device
 
         config.parameters["encoder_device"].string_value = encoder_device(options.device, options.native)
+    if "canvas_rows" in config.parameters and options.device == "gpu":
+        from unspool.codec import load_checkpoint
+        from unspool.serving.launcher.engine_files import synthesis_profile
+
+        _, _, largest = synthesis_profile(load_checkpoint(options.checkpoint), options.native)["latents"]
+        config.parameters["canvas_rows"].string_value = str(largest[1])
 
 
 def add_synthesis(config: Any, version: Path, options: BuildOptions) -> None:

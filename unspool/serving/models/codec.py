@@ -23,6 +23,15 @@ def load_encoder(model: Model) -> StagedCodec:
     return codec
 
 
+def load_decoder(model: Model) -> StagedCodec:
+    """It sends latents of the repository's own weights to the `synthesis` model, and decodes any others itself."""
+
+    def synthesize(latents: Array, inside: Array) -> Array:
+        return model.call_model({"latents": latents, "inside": inside}, ["blocks"])[0]
+
+    return load_codec(model, synthesize=synthesize if model.parameter("calls") else None)
+
+
 class Compress(Model):
     def load(self) -> Handler:
         return compress.Compress(load_encoder(self), self.parameter("keep_metadata") == "yes")
@@ -30,7 +39,4 @@ class Compress(Model):
 
 class Decompress(Model):
     def load(self) -> Handler:
-        return decompress.Decompress(load_codec(self, synthesize=self.synthesize))
-
-    def synthesize(self, latents: Array, inside: Array) -> Array:
-        return self.call_model({"latents": latents, "inside": inside}, ["blocks"])[0]
+        return decompress.Decompress(load_decoder(self))

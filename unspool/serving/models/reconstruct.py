@@ -16,13 +16,14 @@ class Encode(Model):
     def load(self) -> Handler:
         from unspool.serving.models.codec import load_codec, load_encoder  # which `Validate` has no use for
 
-        return reconstruct.Encode(load_encoder(self), load_codec(self))
+        rows = self.parameter("canvas_rows")
+        return reconstruct.Encode(load_encoder(self), load_codec(self), int(rows) if rows else None)
 
 
 class Assemble(Model):
     takes_files = False
 
     def load(self) -> Handler:
-        from unspool.serving.models.codec import load_codec
+        from unspool.serving.models.codec import load_decoder
 
-        return reconstruct.Assemble(load_codec(self))
+        return reconstruct.Assemble(load_decoder(self))
