@@ -1,6 +1,10 @@
 """Running a function in a forked child."""
 
+import faulthandler
 import multiprocessing
+import os
+import signal
+import sys
 import traceback
 
 import pytest
@@ -10,6 +14,7 @@ def in_child(work, seconds=60):
     """Return what `work()` returns in a forked child, or raise what it raises. A hang or a crash fails the test."""
 
     def run():
+        faulthandler.enable(sys.__stderr__)
         try:
             theirs.send((work(), None))
         except Exception as error:
@@ -22,7 +27,9 @@ def in_child(work, seconds=60):
     theirs.close()
     try:
         if not ours.poll(seconds):
-            pytest.fail("the child hangs")
+            os.kill(child.pid, signal.SIGABRT)
+            child.join(5)
+            pytest.fail("the child hangs; its stack is in the captured stderr")
         result, error = ours.recv()
         child.join(seconds)
         assert child.exitcode == 0, "the child does not exit cleanly"
