@@ -3,8 +3,9 @@
 import io
 import itertools
 import json
+import sys
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -19,7 +20,7 @@ from unspool.codec.learned.analysis.planes import value_ranges
 from unspool.common.devices import to_host
 from unspool.common.errors import InputError
 from unspool.common.outputs import atomic_output
-from unspool.images import to_rgb8
+from unspool.images import LossNotice, read_picture
 from unspool_export.folders import image_files, readable_image
 
 Point: TypeAlias = tuple[float, float]  # bits per pixel, PSNR
@@ -105,12 +106,22 @@ def measure_answers(codec: Codec, folder: Path, classifier_names: Sequence[str],
     from unspool_export.answers import compare
     from unspool_export.classifiers import Classifier
 
-    paths = tqdm(image_files(folder), desc="evaluating", disable=None)
-    images = (to_rgb8(image) for image in map(readable_image, paths) if image is not None)
+    images = _as_rgb(tqdm(image_files(folder), desc="evaluating", disable=None))
     if (first := next(images, None)) is None:
         raise _no_images(folder)
     classifiers = {name: Classifier(name, codec.device) for name in classifier_names}
     return _settings(codec, options) | compare(itertools.chain([first], images), classifiers, codec, options)
+
+
+def _as_rgb(paths: Iterable[Path]) -> Iterator[np.ndarray]:
+    notice = LossNotice("A classifier takes 8-bit RGB. Leave out --classifier to measure every band.")
+    for path in paths:
+        try:
+            picture = read_picture(path)
+        except InputError as error:
+            print(f"Skipped: {error}", file=sys.stderr)
+        else:
+            yield notice.to_rgb8(picture.pixels, picture.meaning, str(path))
 
 
 def _settings(codec: Codec, options: dict[str, Any]) -> dict[str, Any]:

@@ -3,6 +3,7 @@ import json
 
 import numpy as np
 import pytest
+import tifffile
 import timm
 import torch
 from PIL import Image
@@ -111,3 +112,16 @@ def test_what_is_no_classifier_is_refused(tmp_path):
         Classifier(str(tmp_path), "cpu")
     with pytest.raises(InputError, match="is not a folder"):
         Classifier(str(tmp_path / "missing"), "cpu")
+
+
+def test_a_band_that_is_not_alpha_does_not_change_what_the_classifier_sees(export, tiny, tmp_path):
+    def measure(name, image, **tags):
+        (tmp_path / name).mkdir()
+        tifffile.imwrite(tmp_path / name / "a.tif", image, photometric="rgb", **tags)
+        export("evaluate", tmp_path / name, "--classifier", tiny[1], "--output", tmp_path / name, "--device=cpu")
+        return json.loads((tmp_path / f"{name}.json").read_text())["curves"]
+
+    image = photograph(32, 32)
+    with pytest.warns(UserWarning, match="A classifier takes 8-bit RGB"):
+        infrared = measure("infrared", np.dstack([image, image[..., 0] // 8]), extrasamples=["unspecified"])
+    assert infrared == measure("rgb", image)
