@@ -4,7 +4,7 @@
 
 small   256 distinct 256x256 RGB 16-bit files in host memory become one normalized FP32 tensor. The peer is DALI's
         decoder and `crop_mirror_normalize`, prefetching, with a thread for each core.
-stack   Pages of a 5,000-page file, each by a call of its own, beside `tifffile.imread(key=)`.
+stack   Pages of a 5,000-page file, each by a call of its own, beside `tifffile.imread(key=)`, in CPU time.
 memory  The peak of a fresh process's resident memory during one call on the CPU, less the result.
 """
 
@@ -85,8 +85,18 @@ def rate(read: Callable[[], Any], images: np.ndarray, runs: int) -> dict[str, An
     return {"files_per_s": spread([4 * FILES / each for each in times]), "cpu_us_a_file": round(1e6 * cpu)}
 
 
+def cpu_seconds(work: Callable[[], object], runs: int) -> list[float]:
+    work()
+    times = []
+    for _ in range(runs):
+        start = time.process_time()
+        work()
+        times.append(time.process_time() - start)
+    return times
+
+
 def header_microseconds(files: list[np.ndarray]) -> dict[str, float]:
-    times = seconds(lambda: list(read_layouts((FileBytes(file, "") for file in files), None, 0)), runs=9)
+    times = cpu_seconds(lambda: list(read_layouts((FileBytes(file, "") for file in files), None, 0)), 9)
     return spread([1e6 * each / len(files) for each in times])
 
 
@@ -117,10 +127,10 @@ def stack(args: argparse.Namespace) -> dict[str, Any]:
         results = {}
         for name, read in readers.items():
             read(0)
-            start = time.perf_counter()
+            start = time.process_time()
             check(np.array_equal(read(PAGES - 1), pages[-1]), "the last page")
-            results[name] = {"last page, first time, ms": round(1000 * (time.perf_counter() - start), 1)} | {
-                f"page {page}, ms": spread([1000 * each for each in seconds(partial(read, page), runs=21)])
+            results[name] = {"last page, first time, ms": round(1000 * (time.process_time() - start), 1)} | {
+                f"page {page}, ms": spread([1000 * each for each in cpu_seconds(partial(read, page), 21)])
                 for page in (0, PAGES - 1)
             }
             print(name, results[name], flush=True)
