@@ -26,3 +26,8 @@ def web_server(tmp_path):
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         yield f"http://127.0.0.1:{server.server_port}", fetched
         server.shutdown()
+
+
+@pytest.fixture(scope="session")
+def cpu_codec():
+    return shared_codec(None, "cpu")

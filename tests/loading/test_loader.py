@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -20,8 +21,11 @@ from torchvision.datasets import ImageFolder
 
 from tests.codec.files import rewritten
 from tests.loading import datasets
+from tests.loading import test_operator as operator_tests
 from unspool import InputError
+from unspool.codec import read_header
 from unspool.common.devices import to_host
+from unspool.dali import neural_codec
 from unspool.loading.runtime.shared_codec import shared_codec
 from unspool.torch import Loader, is_image_file, load_image
 
@@ -92,6 +96,19 @@ def test_formats_mix_in_a_batch(codec, device, tmp_path):
     batches = list(Loader(datasets.write_images(tmp_path / "a.tar", files, "jpg"), 7, device=device, num_workers=1))
     assert labels(batches) == list(range(7))
     assert min(map(datasets.psnr, pixels(batches), expected)) > 40
+
+
+def test_versions_weights_and_methods_mix_in_the_loader_and_the_operator(codec, device, tmp_path):
+    old = (Path(__file__).parents[1] / "codec/golden/rgb-two-tiles.nic").read_bytes()
+    kinds = [{"max_error": 0}, {}, {"max_error": 3}]
+    new = [codec.encode(datasets.picture(n), **kind) for n, kind in enumerate(kinds)]
+    files = [new[0], old, new[1], new[2], old, new[1]]
+    assert {read_header(file).version for file in files} == {1, 2}
+    expected = [to_host(codec.decode(file)) for file in files]
+    ((images, _),) = Loader(datasets.write_images(tmp_path / "a.tar", files, "nic"), 6, device=device, num_workers=1)
+    operator_tests.assert_same([image.permute(1, 2, 0).cpu().numpy() for image in images], expected)
+    (images,) = operator_tests.build(lambda: neural_codec(operator_tests.feed(files)), device, 6).run()
+    operator_tests.assert_same(operator_tests.arrays(images), expected)
 
 
 def test_nic_batches_stay_right_while_others_are_being_decoded(codec, device, tmp_path):

@@ -1,20 +1,26 @@
 import argparse
 import json
+import os
 import re
 import subprocess
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import webdataset
 from nvidia.dali import fn, pipeline_def
 
+import unspool
 from tests.loading import datasets
 from unspool import Codec, InputError
 from unspool.cli import pack as cli
 from unspool.codec import read_header
 from unspool.common.devices import to_host
+from unspool.loading.pack import destination
+from unspool.loading.pack.converting import Converter
 from unspool.torch import Loader
 
 
@@ -126,6 +132,58 @@ def test_unreadable_files_are_listed_and_picked_up_once_mended(source, tmp_path,
     assert loaded_labels(tmp_path / "out") == list(range(7))
 
 
+@pytest.mark.parametrize("was_readable", [False, True])
+def test_a_file_mended_without_changing_size_is_packed_again(was_readable, tmp_path):
+    good, other = (datasets.as_file(datasets.picture(n, 8, 8), "BMP") for n in (1, 2))
+    source = datasets.write_files(
+        tmp_path / "source", {"a.bmp": good, "b.bmp": other if was_readable else bytes(len(good))}
+    )
+    os.utime(source / "b.bmp", (1e9, 1e9))
+    pack(source, tmp_path / "out", "--max-error=0")
+    (source / "b.bmp").write_bytes(good)
+    if not was_readable:
+        os.utime(source / "b.bmp", (1e9, 1e9))  # as after a change of permissions
+    pack(source, tmp_path / "out", "--max-error=0")
+    found = samples(tmp_path / "out")
+    assert found["b"]["nic"] == found["a"]["nic"]
+
+
+def test_a_second_pack_on_one_folder_waits_for_the_first(source, tmp_path, monkeypatch):
+    in_shard, second_waits, write, lock_file = (
+        threading.Event(),
+        threading.Event(),
+        Converter.write,
+        destination.lock_file,
+    )
+
+    def write_slowly(*arguments):
+        in_shard.set()
+        assert second_waits.wait(60)
+        return write(*arguments)
+
+    monkeypatch.setattr(Converter, "write", write_slowly)
+    monkeypatch.setattr(destination, "lock_file", lambda path, _: lock_file(path, second_waits.set))
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(unspool.pack, source, tmp_path / "out", max_error=0, device="cpu")
+        in_shard.wait(60)
+        second = unspool.pack(source, tmp_path / "out", max_error=0, device="cpu")
+    assert (first.result().reused, second.reused, loaded_labels(tmp_path / "out")) == (0, 1, list(range(7)))
+
+
+def test_splits_and_missing_labels_get_warnings(tmp_path, capsys):
+    image = datasets.as_file(datasets.picture(0, 8, 8))
+    pack(
+        datasets.write_files(tmp_path / "a", {"train/x/0.png": image, "val/x/0.png": image}),
+        tmp_path / "b",
+        "--max-error=0",
+    )
+    assert "Warning: The classes of" in capsys.readouterr().err
+    for name, label in (("0.tar", {}), ("1.tar", {"cls": 1})):
+        datasets.write_tar(tmp_path / "c" / name, [{"__key__": "k", "png": image} | label])
+    pack(tmp_path / "c", tmp_path / "d", "--max-error=0")
+    assert "1 of 2 samples have no label" in capsys.readouterr().err
+
+
 def test_jobs_together_write_what_one_would(source, tmp_path):
     pack(source, tmp_path / "whole", "--samples-per-shard", 2)
     for job in (4, 2, 0, 3):
@@ -162,7 +220,7 @@ def test_a_shard_cut_short_after_packing_is_noticed_and_redone(source, tmp_path)
 
 
 @pytest.mark.parametrize(
-    ("destination", "message"),
+    ("target", "message"),
     [
         ("source", "inside, the source"),
         ("source/class000/out", "inside, the source"),
@@ -170,12 +228,12 @@ def test_a_shard_cut_short_after_packing_is_noticed_and_redone(source, tmp_path)
         ("out", "packed with quality 2.0"),
     ],
 )
-def test_nothing_is_overwritten(destination, message, source, tmp_path):
+def test_nothing_is_overwritten(target, message, source, tmp_path):
     datasets.write_files(tmp_path, {"occupied/dataset.json": b"{}"})
     pack(source, tmp_path / "out", "--quality", 2)
     before = {path: path.read_bytes() for path in tmp_path.rglob("*.*")}
     with pytest.raises(InputError, match=message):
-        pack(source, tmp_path / destination)
+        pack(source, tmp_path / target)
     assert {path: path.read_bytes() for path in tmp_path.rglob("*.*")} == before
 
 

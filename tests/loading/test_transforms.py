@@ -6,6 +6,7 @@ import torch
 from PIL import Image
 from scipy.stats import ks_2samp
 from torchvision import transforms as v1
+from torchvision.models import ResNet50_Weights
 from torchvision.transforms import InterpolationMode, v2
 
 from tests.loading import datasets
@@ -15,6 +16,7 @@ from unspool.loading.order.seeding import uniform
 from unspool.loading.transforms import geometry
 from unspool.torch import Loader
 
+pytestmark = pytest.mark.filterwarnings("error:The transform")
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 PICTURES = [datasets.picture(n, *size) for n, size in enumerate([(90, 120), (131, 77), (64, 64), (29, 200)], 1)]
 
@@ -46,6 +48,29 @@ CASES = {
     "brightness": (lambda t: [t.CenterCrop(28), t.ColorJitter(brightness=(1.4, 1.4)), *to_float(t)], 0.7),
     "contrast": (lambda t: [t.CenterCrop(28), t.ColorJitter(contrast=(0.5, 0.5)), *to_float(t)], 0.8),
     "saturation": (lambda t: [t.CenterCrop(28), t.ColorJitter(saturation=(1.6, 1.6)), *to_float(t)], 0.7),
+    "border": (lambda t: [t.CenterCrop(20), t.Pad((1, 2, 3, 4), fill=7), t.PILToTensor()], 0),
+    "reflection": (
+        lambda t: [t.CenterCrop(20), t.RandomCrop((26, 24), (2, 3), padding_mode="reflect"), t.PILToTensor()],
+        0,
+    ),
+    "nearest": (lambda t: [t.Resize((50, 30), InterpolationMode.NEAREST), t.PILToTensor()], 0),
+    "nearest on tensors": (lambda t: [*to_float(t), t.Resize((50, 30), InterpolationMode.NEAREST)], 0.001),
+    "nearest-exact": (lambda t: [*to_float(t), t.Resize((50, 30), InterpolationMode.NEAREST_EXACT)], 0.001),
+    "blur, then crop": (lambda t: [t.GaussianBlur((3, 7), (1.5, 1.5)), t.CenterCrop(28), *to_float(t)], 0.02),
+    "blur last": (lambda t: [t.CenterCrop(28), *to_float(t), t.Normalize(MEAN, STD), t.GaussianBlur(5, (1, 1))], 0.001),
+    "gray and solarize": (
+        lambda t: [t.CenterCrop(28), t.RandomGrayscale(1), t.RandomSolarize(128, 1), *to_float(t)],
+        0.02,
+    ),
+    "solarize floats": (lambda t: [*to_float(t), t.RandomSolarize(0.3, 1), t.CenterCrop(28)], 0.001),
+    "never": (
+        lambda t: [
+            t.RandomApply([t.Resize(9), t.ColorJitter(1, 1, 1, 0.5), t.RandomHorizontalFlip(1)], 0),
+            t.CenterCrop(28),
+            t.PILToTensor(),
+        ],
+        0,
+    ),
     "hue": (lambda t: [*to_float(t), t.CenterCrop(28), t.ColorJitter(hue=(-0.3, -0.3))], 0.5),
 }
 
@@ -78,9 +103,31 @@ def test_hue_is_right_all_round_the_wheel(tmp_path, device):
     assert (images[0] - transform(colours)).abs().max() * 255 < 0.6
 
 
-def test_half_precision(shard, device):
-    transform = v2.Compose([v2.ToImage(), v2.CenterCrop(8), v2.ToDtype(torch.float16, scale=True)])
-    torch.testing.assert_close(load(shard, transform, device)[0], transform(PICTURES[0]), atol=1e-3, rtol=0)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 1e-3), (torch.bfloat16, 4e-3)])
+def test_half_precision(dtype, tolerance, shard, device):
+    transform = v2.Compose([v2.ToImage(), v2.CenterCrop(8), v2.ToDtype(dtype, scale=True)])
+    torch.testing.assert_close(load(shard, transform, device)[0], transform(PICTURES[0]), atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda timm: ResNet50_Weights.IMAGENET1K_V2.transforms(crop_size=32, resize_size=36),
+        lambda timm: timm.create_transform(32, interpolation="bicubic"),
+        lambda timm: timm.create_transform(32, crop_mode="border", crop_border_pixels=2),
+        lambda timm: timm.create_transform((24, 32)),
+    ],
+)
+def test_evaluation_presets(make, shard, device):
+    transform = make(pytest.importorskip("timm.data"))
+    expected = torch.stack([transform(Image.fromarray(picture)) for picture in PICTURES])
+    assert (load(shard, transform, device) - expected).abs().mean((1, 2, 3)).max() * 255 * max(STD) < 1.2
+
+
+def test_images_of_different_sizes_come_as_a_list(shard, device):
+    ((images, _),) = Loader(shard, 4, transform=v2.RandomHorizontalFlip(1), device=device, num_workers=0)
+    for image, picture in zip(images, PICTURES, strict=True):
+        np.testing.assert_array_equal(image.permute(1, 2, 0).cpu(), picture[:, ::-1])
 
 
 @pytest.mark.parametrize("kind", ["PNG", "JPEG", "nic"])

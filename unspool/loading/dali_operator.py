@@ -1,5 +1,6 @@
 """The codec as an operator in a DALI pipeline."""
 
+import weakref
 from collections import deque
 from collections.abc import Sequence
 from typing import Any
@@ -9,14 +10,18 @@ from nvidia.dali import Pipeline, fn, types
 from nvidia.dali.data_node import DataNode
 from nvidia.dali.types import DALIDataType, DALIImageType
 
-from unspool.codec import Codec, load_checkpoint
+from unspool.codec import Codec, load_checkpoint, read_header
+from unspool.common.band_meaning import BandMeaning
 from unspool.common.devices import Array, Device, array_module
-from unspool.common.errors import InputError
+from unspool.common.errors import InputError, SetupError
+from unspool.common.forks import HomeProcess
+from unspool.images import LossNotice, rgb8_losses
+from unspool.images.colours import LUMA_WEIGHTS, colour_losses, shown_colours
 from unspool.loading.data.catalog import Location
+from unspool.loading.fields.images import refuse_stack
 from unspool.loading.runtime.cuda_streams import side_stream
 from unspool.loading.runtime.shared_codec import shared_codec
 
-_LUMA = (0.299, 0.587, 0.114)
 # BT.601 with studio range, as DALI has it: rows are Y, Cb and Cr, and the last column is the offset.
 _YCBCR = np.array([[65.481, 128.553, 24.966, 16], [-37.797, -74.203, 112, 128], [112, -93.786, -18.214, 128]]) / 255
 _SAMPLE_TYPES = {
@@ -27,6 +32,9 @@ _SAMPLE_TYPES = {
     DALIDataType.FLOAT16: np.float16,
     DALIDataType.FLOAT: np.float32,
 }
+
+# DALI holds one lock for the whole process while a Python operator runs, and a fork can copy it held.
+_have_run: "weakref.WeakKeyDictionary[_NicFunction, HomeProcess]" = weakref.WeakKeyDictionary()
 
 
 def neural_codec(
@@ -64,6 +72,11 @@ def neural_codec(
     if any(getattr(node, "device", None) != "cpu" for node in inputs):
         raise InputError('neural_codec takes `encoded` and `region` on the CPU. Use device="mixed" instead of .gpu().')
     load_checkpoint(checkpoint)
+    if not all(home.is_current for home in list(_have_run.values())):
+        raise SetupError(
+            "This process was forked while its parent had a running pipeline with neural_codec, whose lock DALI never "
+            "releases here. Delete that pipeline before forking, or use the spawn start method."
+        )
 
     on_gpu = device != "cpu" and (device != "auto" or pipeline.device_id is not None)
     decoder = _NicFunction(
@@ -95,12 +108,17 @@ class _NicFunction:
         self._codec: Codec | None = None  # made late: DALI refuses to fork its workers once CUDA has started
         self._waiting: deque[list[list[np.ndarray]]] = deque()
         self._being_copied: list[Array] = []
+        self._notice = LossNotice("To keep them, pass output_type=ANY_DATA and the stored dtype to neural_codec.")
 
     def decode(self, files: list[np.ndarray], regions: list[np.ndarray] | None = None) -> list[Array]:
+        _have_run[self] = HomeProcess()
         self._codec = self._codec or shared_codec(self._checkpoint, self._device)
         names = [f"sample {index} of the batch" for index in range(len(files))]
+        headers = [read_header(file, name) for file, name in zip(files, names, strict=True)]
+        for header, name in zip(headers, names, strict=True):
+            refuse_stack(header, name)
         images = self._codec.decode_batch(files, None if regions is None else list(map(_whole, regions)), names)
-        return [self._convert(image) for image in images]
+        return list(map(self._convert, images, (header.meaning for header in headers), names))
 
     def set_aside(self, *inputs: list[np.ndarray]) -> list[np.ndarray]:
         self._waiting.append([[sample.copy() for sample in batch] for batch in inputs])
@@ -114,18 +132,25 @@ class _NicFunction:
             stream.synchronize()
             return [image.__dlpack__(stream=-1) for image in self._being_copied]
 
-    def _convert(self, image: Array) -> Array:
+    def _convert(self, image: Array, meaning: BandMeaning, name: str) -> Array:
         if image.ndim == 2:
             image = image[:, :, None]
-        if image.dtype == self._dtype and (
-            self._output_type == DALIImageType.ANY_DATA
-            or (self._output_type == DALIImageType.RGB and image.shape[2] == 3)
-        ):
+        bands, keeps_bands = image.shape[2], self._output_type == DALIImageType.ANY_DATA
+        is_rgb = self._output_type == DALIImageType.RGB and bands == 3 and meaning.colour == "rgb"
+        if image.dtype == self._dtype and (keeps_bands or is_rgb):
             return image
-        xp = array_module(self._device)
-        values = _convert_colours(image.astype(np.float32) / np.iinfo(image.dtype).max, self._output_type, xp)
+        losses = [] if keeps_bands else colour_losses(meaning, bands)
+        if self._dtype.itemsize == 1:
+            losses += rgb8_losses(BandMeaning("gray"), 1, image.dtype)
+        self._notice.tell(losses, name)
+        xp, white = array_module(self._device), np.iinfo(image.dtype).max
+        if keeps_bands:
+            values = image.astype(np.float32) / white
+        else:
+            values = _convert_colours(shown_colours(image, meaning, np.float32, 1 / white), self._output_type, xp)
         if self._dtype.kind != "f":
-            values = xp.rint(values * np.iinfo(self._dtype).max)
+            held = np.iinfo(self._dtype)
+            values = xp.rint(values * held.max).clip(held.min, held.max)
         return xp.ascontiguousarray(values.astype(self._dtype))
 
 
@@ -135,15 +160,14 @@ def _whole(region: np.ndarray) -> list[Any]:
 
 
 def _convert_colours(values: Array, output_type: Any, xp: Any) -> Array:
-    if output_type == DALIImageType.ANY_DATA:
+    """From gray or RGB."""
+    if values.shape[2] == 1 and output_type == DALIImageType.GRAY:
         return values
-    if values.shape[2] < 3 and output_type == DALIImageType.GRAY:
-        return values[:, :, :1]
-    rgb = values[:, :, :3] if values.shape[2] >= 3 else xp.repeat(values[:, :, :1], 3, 2)
+    rgb = values if values.shape[2] == 3 else xp.repeat(values, 3, 2)
     if output_type == DALIImageType.BGR:
         return rgb[:, :, ::-1]
     if output_type == DALIImageType.GRAY:
-        return sum(weight * rgb[:, :, band : band + 1] for band, weight in enumerate(_LUMA))
+        return sum(weight * rgb[:, :, band : band + 1] for band, weight in enumerate(LUMA_WEIGHTS))
     if output_type == DALIImageType.YCbCr:
         rows = _YCBCR.tolist()
         return xp.stack([sum(row[band] * rgb[:, :, band] for band in range(3)) + row[3] for row in rows], 2)

@@ -14,7 +14,7 @@ def collate(values: Sequence[Any], device: torch.device, *, as_list: bool = Fals
         array = np.array(values)
         return torch.tensor(array, device=device) if array.dtype.kind in "bif" else list(values)
     if not all(isinstance(value, torch.Tensor | Image.Image) or _is_numeric(value) for value in values):
-        return list(values)
+        return [[] if isinstance(value, np.ndarray) and not value.size else value for value in values]
     tensors = [_as_tensor(value) for value in values]
     if not as_list and len({tensor.shape for tensor in tensors}) == 1:
         return torch.stack(tensors).to(device)

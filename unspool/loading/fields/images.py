@@ -79,9 +79,13 @@ class Screen:
             header = verify_file(self.checkpoint, file, name)
         except WeightsError as error:
             raise DatasetError(str(error)) from error
-        if header.is_stack:
-            raise InputError(f"{name} is a stack of {header.pages} page(s). {ONE_PAGE_EACH}")
+        refuse_stack(header, name)
         return header
+
+
+def refuse_stack(header: Header, name: str) -> None:
+    if header.is_stack:
+        raise InputError(f"{name} is a stack of {header.pages} page(s). {ONE_PAGE_EACH}")
 
 
 def is_nic(image: Any) -> bool:

@@ -110,12 +110,10 @@ def _pack_samples(samples: Any, destination: Destination, classes: list[str], op
 
 def _own_classes(samples: Any, label_field: str) -> Sequence[str]:
     if isinstance(samples, list | tuple):
-        pairs = (item for item in samples if isinstance(item, tuple | list) and len(item) == 2)
-        labels = [
-            *(pair[1] for pair in pairs),
-            *(item.get(label_field) for item in samples if isinstance(item, Mapping)),
-        ]
-        names = {label for label in labels if isinstance(label, str)}
+        targets = (item[1] if isinstance(item, tuple | list) and len(item) == 2 else item for item in samples)
+        paths = {item for item in samples if isinstance(item, str)}  # images with no label
+        labels = (target.get(label_field) if isinstance(target, Mapping) else target for target in targets)
+        names = {label for label in labels if isinstance(label, str)} - paths
         return [] if all(map(str.isdecimal, names)) else sorted(names)
     while not hasattr(samples, "classes") and hasattr(samples, "dataset"):  # a Subset
         samples = samples.dataset

@@ -56,7 +56,7 @@ def _opened(volume: Volume, path: str) -> Iterator[Any]:
     try:
         import pyarrow.parquet
     except ImportError as error:
-        raise SetupError(f"{path} needs pyarrow. Install it with: pip install pyarrow") from error
+        raise SetupError(f"{path} needs pyarrow ({error}). Install Unspool with its 'parquet' extra.") from error
     try:
         with volume.filesystem.open(path, "rb") as file:
             yield pyarrow.parquet.ParquetFile(file)

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import re
+import unicodedata
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -54,7 +55,11 @@ def number_labels(labels: list[Any], places: list[str]) -> tuple[list[Any], list
         return [label if label is None or isinstance(label, list) else _whole(label) for label in labels], [], []
     spellings: dict[str, str] = {}
     for name, place in names.items():
-        if (other := spellings.setdefault(" ".join(name.casefold().split()), name)) != name and len(name) > 1:
+        if (
+            other := spellings.setdefault(
+                " ".join(unicodedata.normalize("NFKC", name).casefold().rstrip(".").split()), name
+            )
+        ) != name and len(name) > 1:
             raise InputError(f"{names[other]} has the label {other!r}, and {place} {name!r}. Spell a class one way.")
     given = [label for label in labels if label is not None]
     classes = sorted({str(part) for label in given for part in (label if isinstance(label, list) else [label])})
@@ -98,7 +103,22 @@ def read_table(data: bytes, name: str, label_field: str) -> Table:
         label = label.strip() or None if isinstance(label, str) else label
         values = {column: value for column, value in record.items() if value is not None}
         rows.append(Row(f"{name}, line {line}", file, label, values))
-    return Table(name, rows, label_column is not None)
+    doubts = _numbers_kept_as_text(rows) if name.lower().endswith(".csv") else []
+    return Table(name, rows, label_column is not None, doubts=doubts)
+
+
+def _numbers_kept_as_text(rows: list[Row]) -> list[str]:
+    doubts = []
+    for column in dict.fromkeys(column for row in rows for column in row.values):
+        cells = [(row.values[column], row.place) for row in rows if isinstance(row.values.get(column), str)]
+        odd = [(cell, place) for cell, place in cells if cell and not _NUMBER.fullmatch(cell)]
+        numeric = sum(bool(re.fullmatch(r"-?\d[\d\s.,]*", cell)) for cell, _ in cells)
+        if odd and 2 * numeric > len(cells) and not odd[0][0].isdecimal():
+            doubts.append(
+                f"{odd[0][1]} has {odd[0][0]!r} under {column}, so that column is packed as text. "
+                "For numbers, write every cell like 1234.5."
+            )
+    return doubts
 
 
 def _column(heading: str) -> str:

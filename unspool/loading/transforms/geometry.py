@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from nvidia.dali import fn
 from nvidia.dali.data_node import DataNode
-from nvidia.dali.types import DALIInterpType
+from nvidia.dali.types import DALIDataType, DALIInterpType
 
 from unspool.loading.transforms.operations import (
     DaliOperation,
@@ -172,14 +172,16 @@ class Resize(Geometry):
         chosen = {"shape": targets.astype(np.float32)}
         if len(self.filters) > 1:
             codes = np.array([DALI_FILTERS[name].value for name in self.filters], np.int32)
-            chosen["filter"] = codes[(random[:, 0] * len(codes)).astype(int)]
+            chosen["filter"] = codes[(random[:, :1] * len(codes)).astype(int)]
         return chosen, targets
 
     def idle(self, sizes: np.ndarray) -> Parameters:
         return {"shape": sizes}
 
     def apply(self, images: DataNode, feed: Feed) -> DataNode:
-        kind = feed("filter") if len(self.filters) > 1 else DALI_FILTERS[self.filters[0]]
+        kind: Any = DALI_FILTERS[self.filters[0]]
+        if len(self.filters) > 1:
+            kind = fn.reinterpret(feed("filter"), dtype=DALIDataType.INTERP_TYPE)
         return cast(DataNode, fn.resize(images, size=feed("shape"), interp_type=kind, antialias=self.antialias))
 
     def lines(self, size: np.ndarray, chosen: Parameters) -> Lines:

@@ -14,11 +14,13 @@ import numpy as np
 import torch
 from nvidia.dali.data_node import DataNode
 
+from unspool.images.colours import LUMA_WEIGHTS
+
 Draw: TypeAlias = Callable[[int], np.ndarray]  # k -> N,k numbers in [0, 1)
 Parameters: TypeAlias = dict[str, np.ndarray]  # each has a row for each sample
 Feed: TypeAlias = Callable[[str], DataNode]
 Interval: TypeAlias = tuple[float, float]
-LUMA = [0.299, 0.587, 0.114]
+LUMA = list(LUMA_WEIGHTS)
 
 
 class Operation:
