@@ -19,7 +19,7 @@ from benchmarks import measure
 from benchmarks.loading_photos import add_photo_options, as_jpeg, crops_by_photo
 from unspool import Codec
 from unspool.common.devices import to_host
-from unspool.images import read_photo
+from unspool.images import read_image
 
 MODEL = "resnet50.a1_in1k"
 CONFIDENT = 0.5  # Photographs of things outside ImageNet's classes change their top class for almost no reason.
@@ -55,7 +55,7 @@ def main() -> None:
     for picture in tqdm(pictures, unit=" images", mininterval=5):
         nic = codec.encode(picture, args.quality)
         jpeg = jpeg_of_size(picture, len(nic))
-        versions = [picture, to_host(codec.decode(nic)), read_photo(jpeg)]
+        versions = [picture, to_host(codec.decode(nic)), read_image(jpeg)]
         with torch.inference_mode():
             batch = torch.stack([prepare(Image.fromarray(version)) for version in versions])
             confidence, top = model(batch.to(device)).softmax(1).max(1)

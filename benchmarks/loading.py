@@ -33,7 +33,7 @@ from unspool.codec import load_checkpoint
 from unspool.common.cores import core_count
 from unspool.common.devices import resolve_device
 from unspool.dali import ShardSource
-from unspool.images import read_photo
+from unspool.images import read_image
 from unspool.loading.data.dataset import digest
 from unspool.loading.runtime.pipelines import HARDWARE_DECODER_LOAD
 from unspool.loading.runtime.shared_codec import shared_codec
@@ -197,7 +197,7 @@ def nic_shards(args: argparse.Namespace, inputs: Path) -> Path:
     folder = inputs / f"nic-{checkpoint.identity}-{checkpoint.step(args.quality)}"
     if not folder.exists():
         with ThreadPoolExecutor(CORES) as pool:
-            pictures = list(pool.map(read_photo, (inputs / "classes" / str(n) / "0.jpg" for n in range(args.crops))))
+            pictures = list(pool.map(read_image, (inputs / "classes" / str(n) / "0.jpg" for n in range(args.crops))))
         files = shared_codec(None, resolve_device("auto")).encode_batch(pictures, args.quality)
         with tempfile.TemporaryDirectory() as unfinished:
             write_shards(Path(unfinished, "nic"), files, "nic", -(-args.samples // args.crops)).rename(folder)

@@ -22,7 +22,7 @@ from tests.tiff.test_levels import LEVELS, PYRAMIDS
 from unspool import InputError
 from unspool.common.devices import to_host
 from unspool.images import read_picture, resizing, to_rgb8
-from unspool.images.batch import describe_result, result_shape
+from unspool.images.batch import describe_result
 
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 DEEP, PHOTO = noise((67, 90, 3)), noise((120, 75, 3), np.uint8)
@@ -37,11 +37,10 @@ def exact(pixels, **options):
 
 
 def read_all(sources, device, **options):
-    batch = unspool.read_images(sources, device=device, **options)
+    described = []
+    batch = unspool.read_images(sources, device=device, on_described=described.append, **options)
     assert type(batch).__module__.startswith("numpy") == (device == "cpu") and batch.flags.c_contiguous
-    assert batch.shape == result_shape(
-        sources, **{k: v for k, v in options.items() if k not in ("dtype", "white_level")}
-    )
+    assert [each.shape for each in described] == [batch.shape]
     return to_host(batch)
 
 

@@ -6,7 +6,7 @@
 from unspool.images.colours import LossNotice, rgb8_losses, to_rgb8
 from unspool.images.formats import sniff
 from unspool.images.picture import ImageDescription, Picture
-from unspool.images.reading import describe_image, read_image, read_photo, read_picture
+from unspool.images.reading import describe_image, read_image, read_picture
 from unspool.images.writing import write_image, write_picture
 
 __all__ = [
@@ -15,7 +15,6 @@ __all__ = [
     "Picture",
     "describe_image",
     "read_image",
-    "read_photo",
     "read_picture",
     "rgb8_losses",
     "sniff",

@@ -5,7 +5,7 @@ files are decoded in their own types, a few hundred megabytes at a time, and res
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -76,6 +76,7 @@ def read_images(
     region: Sequence[int] | None = None,
     names: Sequence[str] | None = None,
     codec: "Codec | None" = None,
+    on_described: Callable[[ResultDescription], object] | None = None,
 ) -> Array:
     """Read TIFF, PNG, JPEG and `.nic` files into one N,C,H,W array: NumPy on the CPU, CuPy on the GPU.
 
@@ -95,11 +96,14 @@ def read_images(
         region: (top, left, height, width) of each image to take, before `size` applies.
         names: What error messages call the sources.
         codec: Decodes the `.nic` files, if they need weights of your own.
+        on_described: Called once the headers are read, before anything is allocated. It may raise to refuse the call.
     """
     kind, place = _check_dtype(dtype), resolve_device(device)
     check_white_level(white_level)
     readings, shape = _plan(sources, size, crop, bands, mean, std, page, level, region, names)
     means, stds = check_normalization(mean, std, shape[1])
+    if on_described:
+        on_described(_describe(readings, shape))
     if bands is None:
         _tell_losses(readings)
     with memory_reported(readings[0].files.name, kind, shape, place):
@@ -133,7 +137,10 @@ def describe_result(
     names: Sequence[str] | None = None,
 ) -> ResultDescription:
     """What `read_images` would return and decode, from the headers alone."""
-    readings, shape = _plan(sources, size, crop, bands, mean, std, page, level, region, names)
+    return _describe(*_plan(sources, size, crop, bands, mean, std, page, level, region, names))
+
+
+def _describe(readings: list[_Reading], shape: tuple[int, int, int, int]) -> ResultDescription:
     return ResultDescription(shape, sum(each.files.count * math.prod(each.region[2:]) for each in readings))
 
 

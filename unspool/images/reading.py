@@ -2,11 +2,9 @@
 
 import numpy as np
 
-from unspool.common.band_meaning import BandMeaning
 from unspool.common.errors import InputError
 from unspool.common.limits import check_limit
 from unspool.common.sources import Source, source_bytes, source_name
-from unspool.images.colours import to_rgb8
 from unspool.images.formats import sniff
 from unspool.images.header import PhotoHeader
 from unspool.images.jpeg import read_jpeg_header
@@ -51,15 +49,6 @@ def read_image(source: Source, name: str | None = None, *, page: int | None = No
     """The pixels alone, as H,W or H,W,C, for callers that take only uint8 and uint16."""
     pixels = _read(source, name, page, metadata=False, signed=False).pixels
     return pixels[..., 0] if pixels.shape[2] == 1 else pixels
-
-
-def read_photo(source: Source, name: str | None = None) -> np.ndarray:
-    """Pixels that `to_rgb8` can convert without being told their meaning."""
-    picture = read_picture(source, name)
-    pixels, meaning = picture.pixels, picture.meaning
-    if meaning.colour == "data" or meaning == BandMeaning.assumed(pixels.shape[2], pixels.dtype):
-        return pixels[..., 0] if pixels.shape[2] == 1 else pixels
-    return to_rgb8(pixels, meaning)
 
 
 def identify(source: Source, name: str) -> tuple[Source, str | None]:
