@@ -3,8 +3,8 @@
 A sample is predicted from those to its left and above, so a row cannot be split. But a row can start once the row
 above is three columns ahead, so 32 rows advance together, one in each lane, and a lane then moves 32 rows
 down. A lane is a thread on the GPU, and an element of a vector here: `work` has a row of lanes for each of the last few
-steps, at constant offsets, and each short loop below is one that the compiler vectorizes. That is also why sums are cut
-to 32 bits at once.
+steps, at constant offsets, so that the compiler vectorizes the loops over LANES. That is also why sums are cut to 32
+bits at once. Loops that look things up stay scalar, and count to `lanes`, since unrolling them would spill registers.
 """
 
 import numpy as np
@@ -44,7 +44,7 @@ _STEP = LANES + 8  # The two rows above lane 0's lie just before it.
 _RANK, _ERROR, _MEAN = 8 + 8 * _STEP, 8 + 14 * _STEP, 8 + 16 * _STEP
 _ROW, _COLUMN, _ACTIVE, _PLACE, _STATE, _NEWER, _OLDER = range(8 + 17 * _STEP, 8 + 24 * _STEP, _STEP)
 _CLASS, _ACTIVITY, _LEAST, _MOST, _GUESS, _CONTEXT, _FLIP = range(8 + 24 * _STEP, 8 + 31 * _STEP, _STEP)
-_OWN, _OTHER, _WORD, _FOLDED, _END = range(8 + 31 * _STEP, 8 + 36 * _STEP, _STEP)
+_OWN, _OTHER, _FOLDED, _END = range(8 + 31 * _STEP, 8 + 35 * _STEP, _STEP)
 # From a sample's place to its neighbours'.
 _W, _N = -_STEP, -LAG * _STEP - 1
 _WW, _NW, _NE, _NWW, _NEE = 2 * _W, _N + _W, _N - _W, _N + 2 * _W, _N - 2 * _W
@@ -77,8 +77,8 @@ def _classify(work: np.ndarray, calm: int, busy: int, rows: int, columns: int) -
 
 
 @jit(inline="always")
-def _weigh(work: np.ndarray, band: np.ndarray) -> None:
-    for lane in range(LANES):
+def _weigh(work: np.ndarray, lanes: int, band: np.ndarray) -> None:
+    for lane in range(lanes):
         at, first = _RANK + lane, AT_WEIGHTS + (work[_CLASS + lane] & 15) * CLASS_WORDS
         work[_GUESS + lane] = (
             band[first] * work[at + _W] + band[first + 1] * work[at + _N] + band[first + 2] * work[at + _NW]
@@ -117,27 +117,24 @@ def _choose_contexts(work: np.ndarray, scale: tuple[int, ...], highest: int32) -
 
 
 @jit(inline="always")
-def _refill(work: np.ndarray, stream: np.ndarray, cursor: int) -> int:
+def _refill(work: np.ndarray, lanes: int, stream: np.ndarray, cursor: int) -> int:
     """Give the next word to each lane whose state is low. Unsigned indices spare the test for a negative one."""
     at = np.uint64(cursor)
-    for lane in range(LANES):
-        work[_OWN + lane] = uint32(work[_STATE + lane]) < uint32(LOWEST_STATE)
-    for lane in range(LANES):
-        work[_WORD + lane] = stream[at]
-        at += uint32(work[_OWN + lane])
-    for lane in range(LANES):
-        state, word = work[_STATE + lane], work[_WORD + lane]
-        work[_STATE + lane] = int32(state << 16 | word) if work[_OWN + lane] else state
+    for lane in range(lanes):
+        state = uint32(work[_STATE + lane])
+        is_low, filled = state < uint32(LOWEST_STATE), uint32(state << 16 | stream[at])
+        work[_STATE + lane] = filled if is_low else state
+        at += np.uint64(is_low)
     return int(np.int64(at))
 
 
 @jit(inline="always")
-def _read_ranks(work: np.ndarray, band: np.ndarray, buckets: np.ndarray, stream: np.ndarray, cursor: int) -> int:
-    for lane in range(LANES):
+def _read_ranks(
+    work: np.ndarray, lanes: int, band: np.ndarray, buckets: np.ndarray, stream: np.ndarray, cursor: int
+) -> int:
+    for lane in range(lanes):
         table = band[AT_TABLES + uint32(work[_CONTEXT + lane])]
-        work[_WORD + lane] = 2 * (table * TOKENS + (work[_STATE + lane] >> BUCKET_BITS & TOKENS - 1))
-    for lane in range(LANES):
-        at = np.uint64(uint32(work[_WORD + lane]))
+        at = np.uint64(uint32(2 * (table * TOKENS + (work[_STATE + lane] >> BUCKET_BITS & TOKENS - 1))))
         work[_OWN + lane], work[_OTHER + lane] = buckets[at], buckets[at + np.uint64(1)]
     every = int32(0)
     for lane in range(LANES):
@@ -149,7 +146,7 @@ def _read_ranks(work: np.ndarray, band: np.ndarray, buckets: np.ndarray, stream:
         work[_STATE + lane] = after if active else state
         work[_FOLDED + lane] = token = int32(entry & 63 & active)
         every = int32(every | token)
-    cursor = _refill(work, stream, cursor)
+    cursor = _refill(work, lanes, stream, cursor)
     if every >= PLAIN_TOKENS:
         for lane in range(LANES):
             token, state = work[_FOLDED + lane], uint32(work[_STATE + lane])
@@ -158,7 +155,7 @@ def _read_ranks(work: np.ndarray, band: np.ndarray, buckets: np.ndarray, stream:
             kept = uint32(state >> uint32(bits & 15))
             work[_FOLDED + lane] = int32(int32(high - kept) << (bits & 15)) + int32(state)
             work[_STATE + lane] = kept
-        cursor = _refill(work, stream, cursor)
+        cursor = _refill(work, lanes, stream, cursor)
     for lane in range(LANES):
         folded, flip = work[_FOLDED + lane], work[_FLIP + lane]
         residual = int32(int32(int32(folded >> 1) ^ int32(-(folded & 1)) ^ flip) - flip)
@@ -213,7 +210,7 @@ def walk(
     calm, busy = band[AT_CALM], band[AT_BUSY]
     pitch, decoding, is_last = row_pitch(columns), len(stream) > 0, (number + 1) * BAND_WORDS == band[AT_BUCKETS]
 
-    work = np.zeros(_END, int32)
+    work, lanes = np.zeros(_END, int32), min(rows, LANES)
     work[: _RANK + LANES], work[_RANK + LANES : _MEAN + LANES] = band[AT_SEED], band[AT_SEED_ERROR]
     for lane in range(LANES):
         work[_ROW + lane], work[_COLUMN + lane] = lane, -MARGIN - LAG * lane
@@ -230,11 +227,11 @@ def walk(
             for lane in range(LANES):
                 work[_NEWER + lane], work[_OLDER + lane] = 0, 0
         _classify(work, calm, busy, int32(rows), int32(columns))
-        _weigh(work, band)
+        _weigh(work, lanes, band)
         _choose_contexts(work, scale, highest)
         if decoding:
-            cursor = _read_ranks(work, band, buckets, stream, cursor)
-            for lane in range(LANES):
+            cursor = _read_ranks(work, lanes, band, buckets, stream, cursor)
+            for lane in range(lanes):
                 ranks[uint32(work[_PLACE + lane])] = work[_RANK + lane]
         else:
             for lane in range(LANES):
