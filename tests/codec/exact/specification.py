@@ -43,7 +43,7 @@ def read_model(stored, bands):
     for model in models:
         count, first, stride = take(3)
         model.levels = list(itertools.accumulate([stride] * (count - 1) if stride else take(count - 1), initial=first))
-        model.seed, model.seed_error, model.calm, model.busy, *model.s = take(13)
+        model.seed, model.seed_error, model.calm, model.busy, model.stepped, *model.s = take(14)
         model.w = [take(16) for _ in range(11)]
         [tables], choices = take(1), list(itertools.accumulate(take(149)))
         slots = [slots_of(list(itertools.accumulate(take(*take(1))))) for _ in range(tables)]
@@ -73,6 +73,8 @@ def predict(model, known, columns, y, x, newer, older):
     ranks = list(vars(r).values())
     features = [rank - r.W for rank in (*ranks[1:], min(ranks[:4]), max(ranks[:4]))] + [newer, older, 1]
     total = 1024 * r.W + sum(map(int.__mul__, model.w[9 + y if y < 2 else kind], features))
+    if model.stepped:
+        total = 1024 * sorted([r.W, r.N, r.W + r.N - r.NW])[1]
     guess = min(max(wrap(total) >> 4, 0), 64 * (len(model.levels) - 1))
     whole, around = (guess + 32) >> 6, (m.W + m.NEE) >> 1
     fraction = guess - 64 * whole
@@ -81,8 +83,12 @@ def predict(model, known, columns, y, x, newer, older):
     octave = expected.bit_length() - 3
     grade = 4 * octave + (expected >> octave) - 4
     context = 1 + 4 * grade + min(abs(fraction) >> 3, 3) if grade < 24 else 73 + grade
+    flipped = grade < 24 and fraction < 0
+    if model.stepped:
+        context = 1 + 8 * min(octave, 17) + (r.W == r.NW) + 2 * (r.N == r.NW) + 4 * (r.N == r.NE)
+        flipped = sum(ranks[:4]) < 4 * whole
     table = model.tables[context if activity or newer else 0]
-    return SimpleNamespace(guess=guess, whole=whole, around=around, table=table, flipped=grade < 24 and fraction < 0)
+    return SimpleNamespace(guess=guess, whole=whole, around=around, table=table, flipped=flipped)
 
 
 def decode_stream(data, models, rows, columns):

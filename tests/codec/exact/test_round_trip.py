@@ -35,6 +35,7 @@ def images(draw):
         "spikes": lambda: np.where(
             random.random(shape) < 0.01, held.max, (low + random.poisson(2, shape)).clip(max=held.max)
         ),
+        "enlarged": lambda: measured(shape, dtype).repeat(2, 0).repeat(3, 1)[: shape[0], : shape[1]],
         "ramp": lambda: ramp,
         "measured": lambda: measured(shape, dtype),
     }
@@ -111,6 +112,11 @@ def test_a_page_or_region_needs_only_its_own_tiles(codec, tmp_path):
     assert largest_error(codec.decode(data, (1, 2, 3, 4)), stack[:, 1:4, 2:6]) == 0
 
 
+def test_an_image_of_steps_costs_little_more_than_its_steps(cpu):
+    image = measured((100, 100))
+    assert len(cpu.encode(image.repeat(2, 0).repeat(2, 1), max_error=0)) < 1.25 * len(cpu.encode(image, max_error=0))
+
+
 def test_unused_values_and_repeated_bands_cost_little(cpu):
     image = measured((200, 200), np.uint8).astype(np.uint16)
     size = len(cpu.encode(image, max_error=0))
@@ -131,5 +137,5 @@ def test_real_images_are_smaller_than_in_jpeg_xl(cpu, shared_data, max_error, pe
         assert largest_error(cpu.decode(data), image) <= max_error
         logs.setdefault(entry["domain"], []).append(np.log(len(data) / entry["bytes"][peer]))
     ratios = {field: np.exp(np.mean(values)) for field, values in logs.items()}
-    assert ratios.pop("depth") < 1.4 and max(ratios.values()) < 1
+    assert ratios.pop("depth") < 1.1 and max(ratios.values()) < 1
     assert np.exp(np.log(list(ratios.values())).mean()) < most

@@ -1,7 +1,7 @@
 """The exact method on the CPU, a tile at a time on each core.
 
 Encoding goes through a page twice: once to count the tokens, from which the tables are made, and once to write them.
-Keeping every token in between would take twice the image's memory.
+Keeping every token between the two would take twice the image's memory.
 """
 
 from collections.abc import Callable, Sequence

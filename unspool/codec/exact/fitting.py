@@ -6,7 +6,7 @@ the fewest bits. The features are those of wavefront.py, in the same units.
 
 import numpy as np
 
-from unspool.codec.exact.layout import CLASSES, WEIGHTS
+from unspool.codec.exact.layout import CLASSES, FINE_GRADES, WEIGHTS
 from unspool.common.blas import matmul
 from unspool.common.jit import jit
 
@@ -15,6 +15,7 @@ NEIGHBOURS: tuple[tuple[int, int], ...] = ((0, -1), (-1, 0), (-1, -1), (-1, 1), 
 NEIGHBOURS += ((-2, -1), (-2, 1), (-2, -2), (-2, 2))
 PATCH_SIDE, MOST_PATCHES = 24, 80
 _ACTIVITY_QUANTILES = (0.5, 0.85)
+_STEPPED_SHARE = 0.2  # of samples that the median must hit exactly, for it to be worth trying
 _BITS_A_CLASS = 200  # what storing its own weights costs
 # A tile's first row has only WW beside W, and its second has nothing two rows up.
 _FIRST_ROW = np.isin(np.arange(WEIGHTS - 1), (3, 13, 14))
@@ -57,11 +58,37 @@ def fit_band(patches: np.ndarray, carried: np.ndarray, pixels: int) -> tuple[np.
     features[:13] -= west
     features[-1] -= west
     weights, residuals = _fit_classes(features, activity, classes.astype(np.uint8), pixels / ranks.size)
-    errors = 64 * abs(residuals)
-    others = [activity, ranks.ravel() - residuals, abs(carried[0])]
-    scale_weights = _fit_scale(errors.reshape(ranks.shape), others, (activity > 0) | (carried[0] != 0))
-    settings = [int(np.median(ranks)), min(int(errors.mean()), 2**22 - 1), *limits, *scale_weights]
-    return np.array(settings), weights, np.array([np.floor(4 * residuals).clip(-32767, 32767), carried[0]])
+    varied = (activity > 0) | (carried[0] != 0)
+
+    def fit_scale(residuals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        others = [activity, ranks.ravel() - residuals, abs(carried[0])]
+        return _fit_scale(64 * abs(residuals).reshape(ranks.shape), others, varied)
+
+    scale_weights, octaves = fit_scale(residuals)
+    # Depth maps, labels and enlarged images are flat between steps, which a weighted sum would smear.
+    steps = ranks.ravel() - np.clip(west + north - north_west, np.minimum(west, north), np.maximum(west, north))
+    is_stepped = False
+    if np.count_nonzero(varied & (steps == 0)) > _STEPPED_SHARE * np.count_nonzero(varied):
+        own_weights, own_octaves = fit_scale(steps)
+        pattern = (west == north_west) + 2 * (north == north_west) + 4 * (north == north_east)
+        flipped = np.where(nearest.sum(0) < 4 * (ranks.ravel() - steps), -steps, steps)
+        fraction = np.rint(residuals) - residuals
+        rounded = np.rint(np.where(fraction < 0, -residuals, residuals))
+        by_weights = 8 * octaves + (abs(fraction) * 7.9).astype(int) * (octaves < FINE_GRADES // 4)
+        if _bits(flipped, (1 + 8 * own_octaves + pattern) * varied) < _bits(rounded, (1 + by_weights) * varied):
+            is_stepped, residuals, scale_weights, weights = True, steps, own_weights, np.zeros_like(weights)
+    seeds = int(np.median(ranks)), min(int(64 * abs(residuals).mean()), 2**22 - 1)
+    settings = np.array([*seeds, *limits, is_stepped, *scale_weights])
+    return settings, weights, np.array([np.floor(4 * residuals).clip(-32767, 32767), carried[0]])
+
+
+def _bits(residuals: np.ndarray, contexts: np.ndarray) -> float:
+    """About what whole residuals cost in these contexts, with their tables."""
+    sizes = abs(residuals).astype(np.int64)
+    plain = np.maximum(np.frexp(sizes)[1] - 3, 0)
+    counts = np.bincount(contexts * 256 + 2 * (4 * plain + (sizes >> plain)) + (residuals < 0))
+    totals, counts = np.bincount(contexts), counts[counts > 0]
+    return float((totals * np.log2(np.maximum(totals, 1))).sum() + (3 - counts * np.log2(counts)).sum() + plain.sum())
 
 
 def _shifted(patches: np.ndarray, down: int, across: int) -> np.ndarray:
@@ -114,8 +141,11 @@ def _residuals(features: np.ndarray, weights: np.ndarray) -> np.ndarray:
     return features[-1] - matmul((weights / 1024).astype(np.float32), features[:-1])
 
 
-def _fit_scale(errors: np.ndarray, others: list[np.ndarray], varied: np.ndarray) -> np.ndarray:
-    """Weights that predict the size of a residual. Flat neighbourhoods have a context of their own."""
+def _fit_scale(errors: np.ndarray, others: list[np.ndarray], varied: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Weights that predict the size of a residual, and the octave that they predict for each.
+
+    Flat neighbourhoods have a context of their own.
+    """
     padded = np.pad(errors, [(0, 0), (2, 0), (2, 2)])
     near = [_shifted(padded, *offset) for offset in NEIGHBOURS[:8]]
     local = [near[0], near[1], near[2] + near[3], near[4] + near[6] + near[7], _running_mean(errors)]
@@ -123,16 +153,15 @@ def _fit_scale(errors: np.ndarray, others: list[np.ndarray], varied: np.ndarray)
     inside = _shifted(np.pad(np.ones(errors.shape, bool), [(0, 0), (2, 0), (2, 2)]), -1, -2).copy()
     inside[:, :, -2:] = False
     chosen = np.flatnonzero(varied & inside.ravel())
-    if len(chosen) < 200:
-        return np.array([32, 32, 16, 0, 160, 0, 0, 0, 0])
-    features = features.take(chosen, 1)
-    expected = features[4] + 0.2 * features[2] + 6
-    for _ in range(3):
-        weights = _solve(_normal_equations(features, expected), 256)
-        expected = 0.3 * expected + 0.7 * np.maximum(
-            matmul((weights / 256).astype(np.float32), features[:-1]), 2 + 0.2 * features[4]
-        )
-    return weights
+    weights = np.array([32, 32, 16, 0, 160, 0, 0, 0, 0])
+    if len(chosen) >= 200:
+        fitted = features.take(chosen, 1)
+        expected = fitted[4] + 0.2 * fitted[2] + 6
+        for _ in range(3):
+            weights = _solve(_normal_equations(fitted, expected), 256)
+            predicted = matmul((weights / 256).astype(np.float32), fitted[:-1])
+            expected = 0.3 * expected + 0.7 * np.maximum(predicted, 2 + 0.2 * fitted[4])
+    return weights, np.frexp(matmul((weights / 256).astype(np.float32), features[:-1]).clip(2, 2**19))[1] - 2
 
 
 @jit

@@ -1,4 +1,8 @@
-"""The numbers and tables that the CPU code shares with the CUDA kernels."""
+"""The numbers and tables that the CPU code shares with the CUDA kernels.
+
+Numba builds them into the code that it caches, and looks only at each function's own file. After changing one, or the
+wavefront, delete this folder's __pycache__.
+"""
 
 from typing import NamedTuple
 
@@ -15,6 +19,7 @@ LOWEST_STATE = 1 << 16
 
 FINE_GRADES = 24  # Below this grade of expected error, the prediction's fraction also picks the table.
 CONTEXTS = 149
+STEPPED_OCTAVES = 18  # of expected error, each with a context for eight patterns of equal neighbours
 CLASSES = 11  # three activities times three directions, and a tile's first two rows
 WEIGHTS = 17
 CLASS_WORDS = 20  # WEIGHTS, rounded up to whole vector loads
@@ -28,12 +33,13 @@ AT_SEED = 3  # the rank that a tile starts from
 AT_SEED_ERROR = 4
 AT_CALM = 5  # the activities that divide the classes
 AT_BUSY = 6
-AT_SCALE_WEIGHTS = 7
-AT_WEIGHTS = 16
-AT_TABLES = AT_WEIGHTS + CLASSES * CLASS_WORDS  # the table of each context, numbered across all bands
-AT_BUCKETS = AT_TABLES + CONTEXTS  # where they start in the model
+AT_STEPPED = 7  # nonzero to predict by the median of W, N and their plane, in place of the weights
+AT_SCALE_WEIGHTS = 8
+AT_BUCKETS = AT_SCALE_WEIGHTS + SCALE_WEIGHTS  # where they start in the model
 AT_LEVELS = AT_BUCKETS + 1
-BAND_WORDS = AT_LEVELS + 2
+AT_WEIGHTS = AT_LEVELS + 2
+AT_TABLES = AT_WEIGHTS + CLASSES * CLASS_WORDS  # the table of each context, numbered across all bands
+BAND_WORDS = AT_TABLES + CONTEXTS + 1
 
 NO_SAMPLE = -1  # in the encoder's records, for an idle lane
 BAD_CHECKSUM = 1

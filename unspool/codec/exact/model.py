@@ -29,14 +29,14 @@ from unspool.codec.exact.layout import (
 from unspool.codec.exact.tables import LARGEST_ROOT, fill_buckets
 from unspool.common.jit import jit
 
-_SETTINGS = AT_WEIGHTS - AT_SEED
+_SETTINGS = AT_BUCKETS - AT_SEED
 _NUMBER_BYTES = 5
 _MOST_BYTES_A_BAND = 2**17  # inflated
 
 
 class BandModel(NamedTuple):
     levels: np.ndarray  # the values that the band's samples decode to, ascending
-    settings: np.ndarray  # the words from AT_SEED to AT_WEIGHTS
+    settings: np.ndarray  # the words from AT_SEED to AT_BUCKETS
     weights: np.ndarray  # [CLASSES, WEIGHTS - 1], without the weight that makes the neighbours' add up to one
     context_tables: np.ndarray = np.zeros(CONTEXTS, np.int64)
     roots: np.ndarray = np.ones((1, TOKENS), np.int64)

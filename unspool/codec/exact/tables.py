@@ -98,7 +98,7 @@ def fill_buckets(roots: np.ndarray, buckets: np.ndarray, room: np.ndarray) -> No
 
 @jit
 def encoder_tables(model: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For each table: each token's start | frequency << 16, and from `start` on, the slots that it has."""
+    """For each table: each token's start | frequency << 16, and from `start` on, the slots that it owns."""
     buckets = model[model[AT_BUCKETS] : model[AT_LEVELS]]
     tables = len(buckets) // (2 * TOKENS)
     spans, slots = np.zeros((tables, TOKENS), np.int32), np.zeros((tables, SLOTS), np.uint16)

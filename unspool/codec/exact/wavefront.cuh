@@ -36,7 +36,7 @@ __device__ void walk(const ExactTile &tile, int number, Coder &coder) {
 
   const int pitch = row_pitch(columns), steps = wavefront_steps(rows, columns), delay = pitch - LANES * LAG + 1;
   const int highest = 64 * (band[AT_COUNT] - 1), calm = band[AT_CALM], busy = band[AT_BUSY];
-  const bool is_last = number + 1 == tile.bands;
+  const bool is_last = number + 1 == tile.bands, is_stepped = band[AT_STEPPED];
   unsigned scale[SCALE_WEIGHTS];
 #pragma unroll
   for (int place = 0; place < SCALE_WEIGHTS; ++place) scale[place] = band[AT_SCALE_WEIGHTS + place];
@@ -70,7 +70,9 @@ __device__ void walk(const ExactTile &tile, int number, Coder &coder) {
     const unsigned sum = a.x * w + a.y * n + a.z * nw + a.w * ne + b.x * ww + b.y * nn + b.z * nww + b.w * nee +
                          c.x * nnw + c.y * nne + c.z * nnww + c.w * nnee + d.x * min(min(w, n), min(nw, ne)) +
                          d.y * max(max(w, n), max(nw, ne)) + d.z * newer + d.w * older + weights[4].x;
-    const int guess = min(max((int)sum >> 4, 0), highest), whole = (guess + 32) >> 6, fraction = guess - 64 * whole;
+    const int median = min(max(w + n - nw, min(w, n)), max(w, n));
+    const int guess = min(max(is_stepped ? 64 * median : (int)sum >> 4, 0), highest);
+    const int whole = (guess + 32) >> 6, fraction = guess - 64 * whole;
 
     const int mean = (mean_w + above.mean) >> 1;
     const unsigned expected = scale[0] * error_w + scale[1] * error_n + scale[2] * (error_nw + error_ne) +
@@ -79,11 +81,14 @@ __device__ void walk(const ExactTile &tile, int number, Coder &coder) {
     const int bounded = min(max((int)expected >> 7, 4), (1 << 21) - 1), octave = 29 - __clz(bounded);
     const int grade = 4 * octave + (bounded >> octave & 3);
     const bool is_fine = grade < FINE_GRADES;
-    const int context = is_fine ? 1 + 4 * grade + min(abs(fraction) >> 3, 3) : 1 + 3 * FINE_GRADES + grade;
+    const int context = is_stepped ? 1 + 8 * min(octave, STEPPED_OCTAVES - 1) + (w == nw) + 2 * (n == nw) + 4 * (n == ne)
+                        : is_fine  ? 1 + 4 * grade + min(abs(fraction) >> 3, 3)
+                                   : 1 + 3 * FINE_GRADES + grade;
+    const bool is_flipped = is_stepped ? w + n + nw + ne < 4 * whole : is_fine && fraction < 0;
     const bool is_active = row < rows && column >= 0 && column < columns;
 
-    const int rank = coder.rank(
-        band, Sample{step, row, column, is_active, activity | newer ? context : 0, whole, -(is_fine && fraction < 0)});
+    const int rank =
+        coder.rank(band, Sample{step, row, column, is_active, activity | newer ? context : 0, whole, -is_flipped});
 
     const int residual = 64 * rank - guess;
     if (!is_last) carried[step * LANES] = (unsigned)newer << 16 | (min(max(residual >> 4, -32767), 32767) & 0xffff);

@@ -19,6 +19,7 @@ from unspool.codec.exact.layout import (
     AT_SCALE_WEIGHTS,
     AT_SEED,
     AT_SEED_ERROR,
+    AT_STEPPED,
     AT_TABLES,
     AT_WEIGHTS,
     BAND_WORDS,
@@ -33,6 +34,7 @@ from unspool.codec.exact.layout import (
     NO_SAMPLE,
     PLAIN_TOKENS,
     SLOT_BITS,
+    STEPPED_OCTAVES,
     TOKENS,
 )
 from unspool.common.jit import jit
@@ -44,7 +46,7 @@ _STEP = LANES + 8  # The two rows above lane 0's lie just before it.
 _RANK, _ERROR, _MEAN = 8 + 8 * _STEP, 8 + 14 * _STEP, 8 + 16 * _STEP
 _ROW, _COLUMN, _ACTIVE, _PLACE, _STATE, _NEWER, _OLDER = range(8 + 17 * _STEP, 8 + 24 * _STEP, _STEP)
 _CLASS, _ACTIVITY, _LEAST, _MOST, _GUESS, _CONTEXT, _FLIP = range(8 + 24 * _STEP, 8 + 31 * _STEP, _STEP)
-_OWN, _OTHER, _FOLDED, _END = range(8 + 31 * _STEP, 8 + 35 * _STEP, _STEP)
+_GRADE, _OWN, _OTHER, _FOLDED, _END = range(8 + 31 * _STEP, 8 + 36 * _STEP, _STEP)
 # From a sample's place to its neighbours'.
 _W, _N = -_STEP, -LAG * _STEP - 1
 _WW, _NW, _NE, _NWW, _NEE = 2 * _W, _N + _W, _N - _W, _N + 2 * _W, _N - 2 * _W
@@ -114,6 +116,25 @@ def _choose_contexts(work: np.ndarray, scale: tuple[int, ...], highest: int32) -
         work[_CONTEXT + lane] = context if int32(activity | newer) else int32(0)
         work[_FLIP + lane] = -int32(is_fine & (fraction < 0))
         work[_GUESS + lane], work[_MEAN + lane] = guess, mean
+        work[_GRADE + lane] = grade
+
+
+@jit(inline="always")
+def _guess_steps(work: np.ndarray) -> None:
+    for lane in range(LANES):
+        west, north, north_west = work[_RANK + lane + _W], work[_RANK + lane + _N], work[_RANK + lane + _NW]
+        work[_GUESS + lane] = min(max(int32(west + north - north_west), min(west, north)), max(west, north)) << 10
+
+
+@jit(inline="always")
+def _choose_stepped_contexts(work: np.ndarray) -> None:
+    for lane in range(LANES):
+        at = _RANK + lane
+        west, north, north_west, north_east = work[at + _W], work[at + _N], work[at + _NW], work[at + _NE]
+        pattern = int32((west == north_west) + 2 * (north == north_west) + 4 * (north == north_east))
+        context = int32(1 + 8 * min(int32(work[_GRADE + lane] >> 2), int32(STEPPED_OCTAVES - 1)) + pattern)
+        work[_CONTEXT + lane] = context if work[_CONTEXT + lane] else int32(0)
+        work[_FLIP + lane] = -int32(int32(16 * (west + north + north_west + north_east)) < work[_GUESS + lane])
 
 
 @jit(inline="always")
@@ -207,7 +228,7 @@ def walk(
     buckets, highest = model[band[AT_BUCKETS] :], int32(64 * (band[AT_COUNT] - 1))
     given = band[AT_SCALE_WEIGHTS:]
     scale = given[0], given[1], given[2], given[3], given[4], given[5], given[6], given[7], given[8]
-    calm, busy = band[AT_CALM], band[AT_BUSY]
+    calm, busy, is_stepped = band[AT_CALM], band[AT_BUSY], band[AT_STEPPED] != 0
     pitch, decoding, is_last = row_pitch(columns), len(stream) > 0, (number + 1) * BAND_WORDS == band[AT_BUCKETS]
 
     work, lanes = np.zeros(_END, int32), min(rows, LANES)
@@ -227,8 +248,13 @@ def walk(
             for lane in range(LANES):
                 work[_NEWER + lane], work[_OLDER + lane] = 0, 0
         _classify(work, calm, busy, int32(rows), int32(columns))
-        _weigh(work, lanes, band)
+        if is_stepped:
+            _guess_steps(work)
+        else:
+            _weigh(work, lanes, band)
         _choose_contexts(work, scale, highest)
+        if is_stepped:
+            _choose_stepped_contexts(work)
         if decoding:
             cursor = _read_ranks(work, lanes, band, buckets, stream, cursor)
             for lane in range(lanes):
