@@ -132,6 +132,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--page", **page)
     add("--level", **level | {"default": None})
     add("--stream", **stream)
+    add("--no-rotate", dest="rotate", action="store_const", const=False, help="ignore clips' rotation metadata")
     add = verb(read_frames, "+", several.format(".npy", ".npy"))
     add("--indices", type=int, nargs="+", action="append", help="once for all clips, or once for each")
     add("--seconds", type=float, nargs="+", action="append", help="in place of --indices")
@@ -249,7 +250,8 @@ def read_images(client: Client, args: argparse.Namespace) -> None:
 def predict(client: Client, args: argparse.Namespace) -> None:
     """call one of your own models with files"""
     output = one_output(args, [".npz", ".npy"])
-    results = client.predict(args.model, args.files, page=args.page, level=args.level, stream=args.stream)
+    inputs = {name: getattr(args, name) for name in ("page", "level", "stream", "rotate")}
+    results = client.predict(args.model, args.files, **inputs)
     if output:
         save_arrays(output, results)
     for position, file in enumerate(args.files):

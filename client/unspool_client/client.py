@@ -120,7 +120,7 @@ class Client:
         with self._connection.infer(
             "reconstruct", [open_file(source)], inputs, ["image", "bits_per_pixel"], self._deadline(), large=True
         ) as result:
-            return Reconstruction(result["image"][0].transpose(1, 2, 0).copy(), result["bits_per_pixel"].item())
+            return Reconstruction(copies([result["image"][0].transpose(1, 2, 0)])[0], result["bits_per_pixel"].item())
 
     def compress(
         self,

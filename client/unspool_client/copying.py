@@ -24,10 +24,12 @@ def in_threads(threads: int, work: Callable[..., Any], *arguments: Iterable[Any]
 def copy(target: np.ndarray, source: np.ndarray) -> np.ndarray:
     """`target[...] = source`"""
     threads = thread_count(target.nbytes)
-    if threads < 2 or not (target.flags.c_contiguous and source.flags.c_contiguous):
+    if threads == 1:
         target[...] = source
     else:
-        in_threads(threads, np.copyto, *(np.array_split(array.reshape(-1), threads) for array in (target, source)))
+        is_flat = target.flags.c_contiguous and source.flags.c_contiguous
+        arrays = [array.reshape(-1) if is_flat else array for array in (target, source)]
+        in_threads(threads, np.copyto, *(np.array_split(array, threads) for array in arrays))
     return target
 
 

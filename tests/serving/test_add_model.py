@@ -9,6 +9,7 @@ import pytest
 from tests.serving.files import picture, request, tiff
 from tests.serving.networks import add_model, written
 from unspool import InputError
+from unspool.serving.handlers.images import ImagesForNetwork
 from unspool.serving.handlers.network_input import NetworkInput
 from unspool.serving.handlers.tiles import TiledNetwork, spans
 from unspool.serving.launcher.configs import read_folder_config
@@ -146,3 +147,14 @@ def test_tiles_with_channels_last_and_a_smaller_output_are_stitched_a_few_at_a_t
     np.testing.assert_array_equal(found["half"][0], image[::2, ::2], strict=True)
     np.testing.assert_array_equal(found["red"][0], image[..., 0], strict=True)
     assert max(batches) == (3, 16, 20, 3)
+
+
+def test_a_file_with_other_bands_than_the_network_takes_fails_alone(codec):
+    wanted = NetworkInput(name="x", dtype=np.dtype(np.float16), shape=(5, 4, 4), axes="CHW", size=(4, 4), bands="all")
+    requests = [request([tiff(picture(8, 8, bands))], "tensor") for bands in (5, 4, 5, 5)]
+    answers = dict(ImagesForNetwork(codec, wanted).answer_all(requests))
+    assert "input 0 has 4 bands, but this model takes 5" in str(answers.pop(requests[1]))
+    assert {(each["tensor"].shape, each["tensor"].dtype.name) for each in answers.values()} == {
+        ((1, 5, 4, 4), "float16")
+    }
+    assert sum(each.decoded_pixels for each in answers) == 3 * 8 * 8

@@ -2,11 +2,12 @@
 
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
 
-from tests.serving.files import levels_apart, picture, request, tiff
+from tests.serving.files import levels_apart, picture, request, tiff, wait_until
 from tests.video.clips import encode, numbers
 from unspool import InputError
 from unspool.common.devices import to_host
@@ -16,6 +17,7 @@ from unspool.serving.handlers.handler import MAX_MERGED_BYTES, Job, MergingHandl
 from unspool.serving.handlers.inspect import Inspect
 from unspool.serving.handlers.tiff import TiffToTensor
 from unspool.serving.handlers.video import VideoFrames
+from unspool.serving.models.resting import RestTimer
 
 
 def test_handlers_import_nothing_of_triton():
@@ -85,3 +87,18 @@ def test_a_result_over_a_limit_is_refused(limit, whose):
     setattr(asked, limit, 41_999)
     with pytest.raises(InputError, match=f"needs 42000 bytes, over the {whose} limit of 41999"):
         TiffToTensor("cpu").answer(asked)
+
+
+def test_a_model_rests_once_after_its_work_and_never_during_it():
+    rests = []
+    timer = RestTimer(lambda: rests.append(time.monotonic()), seconds=0.05)
+    with timer.working():
+        rests.clear()
+        time.sleep(0.2)
+        assert not rests
+        finished = time.monotonic()
+    wait_until(lambda: rests)
+    time.sleep(0.2)
+    timer.stop()
+    (rested,) = rests
+    assert rested > finished + 0.05

@@ -144,10 +144,6 @@ def _describe(readings: list[_Reading], shape: tuple[int, int, int, int]) -> Res
     return ResultDescription(shape, sum(each.files.count * math.prod(each.region[2:]) for each in readings))
 
 
-def result_shape(*arguments: Any, **options: Any) -> tuple[int, int, int, int]:
-    return describe_result(*arguments, **options).shape
-
-
 def _check_dtype(dtype: object) -> str:
     name = dtype.__name__ if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
     if name not in ("float32", "float16"):

@@ -66,7 +66,7 @@ class ModelWriter:
     def __init__(self, folder: Path, name: str, network: Network, choices: Choices) -> None:
         self.folder, self.name, self.network, self.input = folder, name, network, network.input
         self.takes_clips = "T" in self.input.axes
-        self.optional_inputs = ["length", *(["stream"] if self.takes_clips else ["page", "level"])]
+        self.optional_inputs = ["length", *(["stream", "rotate"] if self.takes_clips else ["page", "level"])]
         if taken := {"encoded", *self.optional_inputs} & network.outputs.keys():
             raise InputError(f"{network.path} has an output called {taken.pop()}, as an input is. Rename it.")
         sample_bytes = math.prod(self.input.shape) * self.input.dtype.itemsize
@@ -113,7 +113,8 @@ class ModelWriter:
         config = ModelConfig(**fields)
         config.input.add(name="encoded", data_type=DataType.TYPE_UINT8, dims=[-1])
         for name in self.optional_inputs:
-            config.input.add(name=name, data_type=DataType.TYPE_INT64, dims=[1], optional=True)
+            kind = DataType.TYPE_BOOL if name == "rotate" else DataType.TYPE_INT64
+            config.input.add(name=name, data_type=kind, dims=[1], optional=True)
         return config
 
     def write_python(self, config: Any, kind: str, comment: str, **parameters: Any) -> None:

@@ -1,11 +1,10 @@
 """Running a network on requests that waited together as one batch, as Triton's native backends do."""
 
-import itertools
 from collections.abc import Callable
 
 from unspool.common.devices import Device, array_module, to_host
 from unspool.common.errors import SetupError
-from unspool.serving.handlers.handler import Job, MergingHandler, Outputs
+from unspool.serving.handlers.handler import Job, MergingHandler, Outputs, split_rows
 from unspool.serving.handlers.request import Request
 
 
@@ -24,8 +23,8 @@ class GraphRunner(MergingHandler[Job]):
         if len(jobs) == 1:
             return [self.network(inputs[0])]
         outputs = self.network({name: self.xp.concatenate([each[name] for each in inputs]) for name in inputs[0]})
-        ends = list(itertools.accumulate((len(next(iter(each.values()))) for each in inputs), initial=0))
+        counts = [len(next(iter(each.values()))) for each in inputs]
         for name, array in outputs.items():
-            if array.shape[:1] != (ends[-1],):  # Each request is then run alone.
-                raise SetupError(f"{name!r} has shape {array.shape} for a batch of {ends[-1]}.")
-        return [{name: array[start:end] for name, array in outputs.items()} for start, end in itertools.pairwise(ends)]
+            if array.shape[:1] != (sum(counts),):  # Each request is then run alone.
+                raise SetupError(f"{name!r} has shape {array.shape} for a batch of {sum(counts)}.")
+        return split_rows(outputs, counts)

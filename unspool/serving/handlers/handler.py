@@ -4,6 +4,7 @@ Triton hands a model all the requests that waited together. A `Handler` answers 
 each one, and then runs those that are alike as one batch, which is much faster on a GPU.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -93,6 +94,12 @@ def attempt(work: Callable[..., Outputs], *arguments: Any) -> Outputs | Exceptio
         return work(*arguments)
     except Exception as error:
         return error
+
+
+def split_rows(batches: Outputs, counts: Sequence[int]) -> list[Outputs]:
+    """Each job's own rows of a batch's outputs."""
+    ends = itertools.pairwise(itertools.accumulate(counts, initial=0))
+    return [{name: rows[start:end] for name, rows in batches.items()} for start, end in ends]
 
 
 def affordable_groups(jobs: Sequence[SomeJob]) -> Iterator[list[SomeJob]]:

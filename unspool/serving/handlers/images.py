@@ -1,6 +1,5 @@
 """`image_to_tensor`: images of any formats and sizes to one tensor, as `read_images` gives it."""
 
-import itertools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -10,8 +9,8 @@ import numpy as np
 from unspool.codec import Codec
 from unspool.common.devices import Array
 from unspool.common.errors import InputError
-from unspool.images.batch import read_images, result_shape
-from unspool.serving.handlers.handler import Job, MergingHandler, Outputs
+from unspool.images.batch import ResultDescription, describe_result, read_images
+from unspool.serving.handlers.handler import Job, MergingHandler, Outputs, split_rows
 from unspool.serving.handlers.network_input import NetworkInput
 from unspool.serving.handlers.request import Request
 
@@ -21,8 +20,6 @@ OUTPUTS = {"image": "float32", "image_f16": "float16"}
 @dataclass
 class ImagesJob(Job):
     options: dict[str, Any]  # of `read_images`
-    dtypes: dict[str, str]  # by output
-    bands: int
 
 
 def chosen_page(request: Request) -> dict[str, Any]:
@@ -39,43 +36,54 @@ class ImageToTensor(MergingHandler[ImagesJob]):
             if options["bands"]:
                 raise InputError("Send either `bands` or `colour`, not both.")
             options["bands"] = colour
-        dtypes = {name: dtype for name, dtype in OUTPUTS.items() if name in request.wanted}
-        return self.job(request, options, request.one_number("white_level"), dtypes)
-
-    def job(
-        self, request: Request, options: dict[str, Any], white_level: float | None, dtypes: dict[str, str]
-    ) -> ImagesJob:
-        options = options | chosen_page(request)
-        shape = result_shape(request.files, names=request.names, **options)
-        size = math.prod(shape) * sum(np.dtype(dtype).itemsize for dtype in dtypes.values())
+        options |= chosen_page(request)
+        described = describe_result(request.files, names=request.names, **options)
+        wanted = [name for name in OUTPUTS if name in request.wanted]
+        size = math.prod(described.shape) * sum(np.dtype(OUTPUTS[name]).itemsize for name in wanted)
         request.check_result_size(size)
-        request.decoded_pixels = len(request.files) * math.prod(shape[2:])
-        options["white_level"] = white_level
-        return ImagesJob(request, size, options, dtypes, shape[1], kind=(shape[1:], *options.items(), *dtypes))
+        request.decoded_pixels = described.source_pixels
+        options["white_level"] = request.one_number("white_level")
+        return ImagesJob(request, size, options, kind=(described.shape[1:], *options.items(), *wanted))
 
     def run(self, jobs: list[ImagesJob]) -> list[Outputs]:
-        files = [data for job in jobs for data in job.request.files]
-        names = [name for job in jobs for name in job.request.names]
-        options = jobs[0].options | {"names": names, "codec": self.codec, "device": self.codec.device}
-        batches = {name: self.read(files, dtype, options) for name, dtype in jobs[0].dtypes.items()}
-        ends = itertools.accumulate((len(job.request.files) for job in jobs), initial=0)
-        return [{name: rows[start:end] for name, rows in batches.items()} for start, end in itertools.pairwise(ends)]
-
-    def read(self, files: list[np.ndarray], dtype: Any, options: dict[str, Any]) -> Array:
-        return read_images(files, dtype=dtype, **options)
+        wanted = [name for name in OUTPUTS if name in jobs[0].request.wanted]
+        return shares(jobs, {name: read_together(jobs, self.codec, dtype=OUTPUTS[name]) for name in wanted})
 
 
-class ImagesForNetwork(ImageToTensor):
-    """The first step of an ensemble that `unspool add-model` wrote."""
+class ImagesForNetwork(MergingHandler[ImagesJob]):
+    """The first step of an ensemble that `unspool add-model` wrote.
+
+    Its result's shape is known, so headers are not read ahead. That would take as long as decoding a small .nic file.
+    """
 
     def __init__(self, codec: Codec, wanted: NetworkInput) -> None:
         self.codec, self.wanted = codec, wanted
 
     def check(self, request: Request) -> ImagesJob:
-        wanted = self.wanted
-        job = self.job(request, wanted.shaping, wanted.white_level, {"tensor": wanted.read_as})
-        wanted.check_bands(job.bands, request.names[0])
-        return job
+        page, size = (
+            chosen_page(request),
+            len(request.files) * math.prod(self.wanted.shape) * self.wanted.dtype.itemsize,
+        )
+        request.decoded_pixels = 0
+        return ImagesJob(request, size, self.wanted.shaping | page, kind=tuple(page.values()))
 
-    def read(self, files: list[np.ndarray], dtype: Any, options: dict[str, Any]) -> Array:
-        return self.wanted.arrange(super().read(files, dtype, options), "CHW", self.codec.device)
+    def run(self, jobs: list[ImagesJob]) -> list[Outputs]:
+        wanted, first = self.wanted, jobs[0].request
+
+        def described(result: ResultDescription) -> None:
+            wanted.check_bands(result.shape[1], first.names[0])
+            first.decoded_pixels = result.source_pixels  # of all the jobs: the metrics only add them up
+
+        options = {"dtype": wanted.read_as, "white_level": wanted.white_level, "on_described": described}
+        batch = wanted.arrange(read_together(jobs, self.codec, **options), "CHW", self.codec.device)
+        return shares(jobs, {"tensor": batch})
+
+
+def read_together(jobs: list[ImagesJob], codec: Codec, **options: Any) -> Array:
+    files = [data for job in jobs for data in job.request.files]
+    names = [name for job in jobs for name in job.request.names]
+    return read_images(files, names=names, codec=codec, device=codec.device, **jobs[0].options, **options)
+
+
+def shares(jobs: list[ImagesJob], batches: Outputs) -> list[Outputs]:
+    return split_rows(batches, [len(job.request.files) for job in jobs])

@@ -25,7 +25,7 @@ class Request:
     options: Mapping[str, Array] = field(default_factory=dict)  # the other inputs, with a row for each file
     server_limit: int | None = None  # on the result's bytes
     caller_limit: int | None = None
-    decoded_pixels: int = 0  # The handler sets it, for the metrics.
+    decoded_pixels: int | None = None  # A handler that decodes the files sets it, for the metrics.
 
     @property
     def names(self) -> list[str]:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,9 @@ from unspool.common.sources import check_region
 from unspool.serving.handlers.handler import Handler, Outputs
 from unspool.serving.handlers.request import Request
 from unspool.tiff import read_tiffs
-from unspool.tiff.alike import layout_of
+from unspool.tiff.alike import read_layouts
 from unspool.tiff.engine import check_size
+from unspool.tiff.file_bytes import FileBytes
 
 OUTPUTS = {"image": "float32", "image_f16": "float16"}
 
@@ -23,31 +25,35 @@ class TiffToTensor(Handler):
         self.device, self.xp = device, array_module(device)
 
     def answer(self, request: Request) -> Outputs:
-        files, names, options = request.files, request.names, file_options(request)
-        shapes = [result_shape(*each) for each in zip(files, names, options, strict=True)]
-        for name, shape in zip(names, shapes, strict=True):
-            if shape != shapes[0]:
+        runs = list(alike_options(request))
+        (first, shape), *others = [found for run in runs for found in result_shapes(run)]
+        for name, other in others:
+            if other != shape:
                 raise InputError(
-                    f"{name} has (bands, height, width) {shape}, but {names[0]} has {shapes[0]}. "
+                    f"{name} has (bands, height, width) {other}, but {first} has {shape}. "
                     "Send files of different sizes in separate requests, or give regions of one size."
                 )
         wanted = {name: dtype for name, dtype in OUTPUTS.items() if name in request.wanted}
         sample_bytes = sum(np.dtype(dtype).itemsize for dtype in wanted.values())
-        request.check_result_size(len(files) * math.prod(shapes[0]) * sample_bytes)
-        request.decoded_pixels = len(files) * math.prod(shapes[0][1:])
+        request.check_result_size(len(request.files) * math.prod(shape) * sample_bytes)
+        request.decoded_pixels = len(request.files) * math.prod(shape[1:])
 
         def read(dtype: Any) -> Any:
-            parts = []
-            for shared, run in itertools.groupby(zip(options, files, names, strict=True), lambda each: each[0]):
-                _, sources, labels = map(list, zip(*run, strict=True))
-                parts.append(read_tiffs(sources, dtype=dtype, device=self.device, names=labels, **shared))
+            parts = [read_tiffs(dtype=dtype, device=self.device, **run) for run in runs]
             return parts[0] if len(parts) == 1 else self.xp.concatenate(parts)
 
         return {name: read(dtype) for name, dtype in wanted.items()}
 
 
+def alike_options(request: Request) -> Iterator[dict[str, Any]]:
+    """The keywords of `read_tiffs`, files included, for each run of files that share their options."""
+    rows = zip(file_options(request), request.files, request.names, strict=True)
+    for options, run in itertools.groupby(rows, lambda row: row[0]):
+        _, sources, names = map(list, zip(*run, strict=True))
+        yield options | {"sources": sources, "names": names}
+
+
 def file_options(request: Request) -> list[dict[str, Any]]:
-    """The keywords of `read_tiffs` for each file."""
     options: list[dict[str, Any]] = [{} for _ in request.files]
     for key in ("mean", "std", "white_level", "page", "region", "level"):
         for option, row in zip(options, request.per_file(key), strict=True):
@@ -55,9 +61,10 @@ def file_options(request: Request) -> list[dict[str, Any]]:
     return [option | {"level": option["level"] or 0} for option in options]
 
 
-def result_shape(data: np.ndarray, name: str, options: dict[str, Any]) -> tuple[int, int, int]:
-    layout = layout_of(data, name=name, page=options["page"], level=options["level"])
-    height, width, bands = layout.shape
-    _, _, rows, columns = check_region(options["region"], height, width, name)
-    check_size(layout, rows, columns)  # before the result's size, which a client answers by asking in parts
-    return bands, rows, columns
+def result_shapes(run: dict[str, Any]) -> Iterator[tuple[str, tuple[int, int, int]]]:
+    """For the first of each stretch of files with like headers, its name and its result's shape."""
+    for layout in read_layouts(map(FileBytes, run["sources"], run["names"]), run["page"], run["level"]):
+        height, width, bands = layout.shape
+        _, _, rows, columns = check_region(run["region"], height, width, layout.name)
+        check_size(layout, rows, columns)  # before the result's size, which a client answers by asking in parts
+        yield layout.name, (bands, rows, columns)

@@ -16,7 +16,7 @@ import numpy as np
 from unspool.codec import Codec
 from unspool.common.devices import Array, array_module, to_host
 from unspool.common.errors import SetupError
-from unspool.images.batch import read_images, result_shape
+from unspool.images.batch import describe_result, read_images
 from unspool.serving.handlers.handler import Handler, Outputs
 from unspool.serving.handlers.images import chosen_page
 from unspool.serving.handlers.network_input import NetworkInput
@@ -68,7 +68,7 @@ class TiledNetwork(Handler):
 
     def answer(self, request: Request) -> Outputs:
         options: dict[str, Any] = self.wanted.shaping | chosen_page(request) | {"names": request.names}
-        _, bands, height, width = result_shape(request.files, **options)
+        _, bands, height, width = describe_result(request.files, **options).shape
         self.wanted.check_bands(bands, request.names[0])
         options |= {"white_level": self.wanted.white_level, "dtype": self.wanted.read_as}
         request.decoded_pixels = height * width

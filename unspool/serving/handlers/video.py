@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from unspool.common.devices import Device, array_module
+from unspool.common.devices import Array, Device, array_module
 from unspool.common.errors import InputError
 from unspool.common.limits import check_limit
 from unspool.common.sizes import Size, check_size, resized
@@ -72,9 +72,13 @@ class VideoFrames(Handler):
         options = {key: wanted, "size": size, "rotate": rotate, "names": names, "stream": streams}
         return VideoJob(request, result_bytes, options)
 
-    def read(self, job: VideoJob) -> Outputs:
+    def decode(self, job: VideoJob) -> list[Array]:
         frames = read_frames(job.request.files, device=self.device, **job.options)
         job.request.decoded_pixels = sum(clip.size // 3 for clip in frames)
+        return frames
+
+    def read(self, job: VideoJob) -> Outputs:
+        frames = self.decode(job)
         padded = pad(self.xp, frames)
         return {
             "frames": padded if padded.size else np.zeros((len(frames), 1, *padded.shape[2:]), np.uint8),
@@ -132,8 +136,7 @@ class ClipsForNetwork(VideoFrames):
         wanted, xp = self.wanted, self.xp
         height, width = wanted.length("H"), wanted.length("W")
         crops = []
-        for clip in read_frames(job.request.files, device=self.device, **job.options):
-            job.request.decoded_pixels += clip.size // 3
+        for clip in self.decode(job):
             top, left = round((clip.shape[1] - height) / 2), round((clip.shape[2] - width) / 2)
             crops.append(clip[:, top : top + height, left : left + width])
         batch = xp.stack(crops).astype(np.float32)

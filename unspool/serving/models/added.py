@@ -8,6 +8,7 @@ import triton_python_backend_utils as triton
 
 from unspool.common.devices import Array
 from unspool.common.errors import SetupError
+from unspool.common.heap import reuse_heap
 from unspool.serving.handlers.handler import Handler, Outputs
 from unspool.serving.handlers.network_input import NetworkInput
 from unspool.serving.models.base import Model
@@ -18,6 +19,8 @@ class Images(Model):
         from unspool.serving.handlers.images import ImagesForNetwork
         from unspool.serving.models.codec import load_codec
 
+        if self.device == "gpu":  # as in `tiff_to_tensor`
+            reuse_heap()
         return ImagesForNetwork(load_codec(self), network_input(self))
 
 
@@ -45,9 +48,11 @@ class Tiles(Model):
 def numbers(model: Model, key: str, kind: Callable[[str], Any]) -> Any:
     text = model.parameter(key) or ""
     try:
-        return tuple(map(kind, text.replace(",", " ").split())) or None
+        return tuple(map(kind, text.replace(", ", " ").split())) or None
     except ValueError:
-        raise SetupError(f"{model.config['name']} has the parameter {key} {text!r}; give numbers.") from None
+        raise SetupError(
+            f"{model.config['name']} has the parameter {key} {text!r}; give numbers such as 0.5, with spaces between."
+        ) from None
 
 
 def network_input(model: Model) -> NetworkInput:

@@ -13,6 +13,7 @@ import triton_python_backend_utils as triton
 
 from unspool.common.devices import Array, Device, array_module
 from unspool.common.errors import InputError
+from unspool.common.heap import trim_heap
 from unspool.serving.backlog import Backlog
 from unspool.serving.handlers.handler import Handler, Outputs
 from unspool.serving.handlers.request import Request, unpack_files
@@ -69,6 +70,7 @@ class Model:
         try:
             self.use_device()
             self.handler.rest()
+            trim_heap()
             if self.device == "gpu":
                 self.xp.get_default_memory_pool().free_all_blocks()
         except Exception as error:
@@ -156,7 +158,7 @@ class Model:
             if self.pinner:
                 self.pinner.expect(host_samples(call) + sum(array.nbytes for array in outputs.values()))
             self.synchronize()
-            if request.decoded_pixels:
+            if request.decoded_pixels is not None:
                 self.metrics.counts.update(bytes=sum(map(len, request.files)), pixels=request.decoded_pixels)
             return triton.InferenceResponse(tensors)
         except Exception as error:

@@ -1,5 +1,6 @@
 """The Python models among the steps of the `reconstruct` ensemble."""
 
+from unspool.common.heap import reuse_heap
 from unspool.serving.handlers import reconstruct
 from unspool.serving.handlers.handler import Handler
 from unspool.serving.models.base import Model
@@ -7,6 +8,7 @@ from unspool.serving.models.base import Model
 
 class Validate(Model):
     def load(self) -> Handler:
+        reuse_heap()  # The stub copies the file to the heap on its way in, and again on its way out.
         return reconstruct.Validate()
 
 
