@@ -2,8 +2,8 @@
 
     python examples/user_model.py a.tif b.tif
 
-The model here gives each band's mean. To use yours, save it in place of that graph and edit the two configs in
-user_model_repository/.
+The model here gives each band's mean, and its two configs in user_model_repository/ are written by hand. For most
+networks, `unspool add-model` writes them for you.
 """
 
 import argparse

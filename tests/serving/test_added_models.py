@@ -14,6 +14,7 @@ from torch import nn
 from torchvision.transforms.v2 import functional
 
 import unspool
+from tests.manual import blocks
 from tests.serving.files import counter, picture, pillow_file, tiff
 from tests.serving.networks import add_model, exported, written
 from tests.video.clips import encode
@@ -23,6 +24,7 @@ from unspool_client import Client, InputError, ServerError, cli
 
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 NORMALIZED = ("--mean", *MEAN, "--std", *STD)
+MANUAL = blocks("docs/your-model.md", "sh")[0].splitlines()
 ESPRESSO = 967
 ODD_NAME = 'a "mean"\\é'
 
@@ -51,8 +53,8 @@ def networks():
 @pytest.fixture(scope="module")
 def server(networks, device, tmp_path_factory):
     graphs, models = tmp_path_factory.mktemp("graphs"), tmp_path_factory.mktemp("my models")
-    graph = exported(graphs / "classifier.onnx", networks["classifier"], (1, 3, 224, 224), "logits")
-    add_model(graph, models, "--size", 256, "--max-batch=3", *NORMALIZED)
+    graph = exported(graphs / "resnet.onnx", networks["classifier"], (1, 3, 224, 224), "logits")
+    add_model(graph, models, "--max-batch=3", *MANUAL[0].partition("--output models")[2].split())
     graph = exported(graphs / "segmenter.onnx", networks["segmenter"], (1, 3, 64, 64), "mask", free_axes=(2, 3))
     add_model(graph, models, "--tile=512", "--overlap=8", *NORMALIZED)
     graph = exported(graphs / "actions.onnx", networks["actions"], (1, 3, 4, 32, 32), "scores")
@@ -100,10 +102,10 @@ def test_a_classifier_takes_all_four_file_types(grpc, networks, codec, device):
     images = [deep, cup, np.array(Image.open(io.BytesIO(files[2]))), to_host(codec.decode(files[3])), gray]
     crops = [functional.center_crop(functional.resize(as_tensor(image), [256]), [224]) for image in images]
     batch = functional.normalize(torch.stack([crop.expand(3, -1, -1) for crop in crops]), MEAN, STD)
-    found = grpc.predict("classifier", files)
+    found = grpc.predict("resnet", files)
     assert list(found) == ["logits"]
     assert_close(found["logits"], networks["classifier"](batch), device)
-    assert_close(grpc.predict("classifier", files[3:4])["logits"], torch.from_numpy(found["logits"][3:4]), device)
+    assert_close(grpc.predict("resnet", files[3:4])["logits"], torch.from_numpy(found["logits"][3:4]), device)
     assert not networks["classifier"].is_pretrained or found["logits"][1:4].argmax(1).tolist() == [ESPRESSO] * 3
 
 
@@ -136,7 +138,7 @@ def test_a_video_classifier_gets_frames_spread_evenly(grpc, networks, device):
     frames = unspool.read_frames(clips, [[0, 13, 26, 39]] * 2, size=40, device=device)
     crops = [functional.center_crop(as_tensor(to_host(each)), [32]) for each in frames]
     batch = functional.normalize(torch.stack(crops), MEAN, STD).transpose(1, 2)
-    assert_close(grpc.predict("actions", clips)["scores"], networks["actions"](batch), device)
+    assert_close(grpc.predict("actions", clips, rotate=False, stream=0)["scores"], networks["actions"](batch), device)
 
 
 def test_a_graph_without_a_batch_takes_several_files(client):
@@ -147,21 +149,29 @@ def test_a_graph_without_a_batch_takes_several_files(client):
 
 
 def test_status_lists_the_models_and_mistakes_are_named(client, tmp_path):
-    assert client.status().models == ("inspect", "actions", "classifier", "odd", "segmenter")
+    assert client.status().models == ("inspect", "actions", "odd", "resnet", "segmenter")
     (tmp_path / "notes.png").write_text("no image")
     with pytest.raises(InputError, match=r"^/.*notes\.png is not"):
-        client.predict("classifier", [tiff(picture()), tmp_path / "notes.png"])
+        client.predict("resnet", [tiff(picture()), tmp_path / "notes.png"])
     with pytest.raises(InputError, match="has no input size"):
-        client.predict("classifier", [tiff(picture())], size=3)
+        client.predict("resnet", [tiff(picture())], size=3)
     with pytest.raises(InputError, match="not files"):
-        client.predict("classifier_network", [tiff(picture())])
+        client.predict("resnet_network", [tiff(picture())])
     with pytest.raises(ServerError, match="--extra-models"):
-        client.predict("classifer", [tiff(picture())])
+        client.predict("resnot", [tiff(picture())])
 
 
 def test_the_command_prints_and_saves(server, grpc, tmp_path, capsys):
     (file := tmp_path / "a.tif").write_bytes(tiff(picture()))
-    (logits,) = grpc.predict("classifier", [file])["logits"]
-    assert cli.main(["--url", server.grpc, "predict", "classifier", str(file), "-o", f"{tmp_path}/a.npz"]) == 0
+    (logits,) = grpc.predict("resnet", [file])["logits"]
+    assert cli.main(["--url", server.grpc, "predict", "resnet", str(file), "-o", f"{tmp_path}/a.npz"]) == 0
     assert f"a.tif: logits largest at {logits.argmax()} (" in capsys.readouterr().out
     np.testing.assert_allclose(np.load(tmp_path / "a.npz")["logits"], [logits], atol=1e-3)
+
+
+def test_the_manual_s_calls(server, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "photo.tif").write_bytes(tiff(picture()))
+    exec(blocks("docs/your-model.md")[0].replace("localhost:8001", server.grpc), {})
+    assert capsys.readouterr().out == "(2, 1000)\n"
+    assert cli.main(["--url", server.grpc, *MANUAL[2].split()[1:]]) == 0

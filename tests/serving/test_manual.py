@@ -1,6 +1,10 @@
 """The examples in the manual's pages on the server, run as they are written."""
 
+import json
+import os
 import shlex
+import shutil
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -31,3 +35,13 @@ def test_commands(server, monkeypatch):
     for line in "".join(blocks("docs/client.md", "sh")).splitlines():
         assert cli.main(shlex.split(line, comments=True)[1:]) == 0
     assert numbers(np.load("clip.npy")) == [0, 7, 39]
+
+
+def test_curl(server):
+    if not shutil.which("curl"):
+        pytest.skip("needs curl")
+    (script,) = blocks("docs/models.md", "sh")
+    command = ["sh", "-c", script.replace("http://localhost:8000", server.http)]
+    run = subprocess.run(command, env=os.environ | {"no_proxy": "127.0.0.1"}, capture_output=True, check=True)
+    (output,) = json.loads(run.stdout)["outputs"]
+    assert output["name"] == "bits_per_pixel" and 0 < output["data"][0] < 8
