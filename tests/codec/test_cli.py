@@ -93,6 +93,7 @@ def test_a_geotiff_keeps_its_place_and_nodata(unspool, method):
     with rasterio.open("a.tif") as before, rasterio.open("b.tif") as after, rasterio.open("part.tif") as part:
         for fact in ("crs", "transform", "nodata", "descriptions", "scales", "colorinterp", "dtypes"):
             assert getattr(after, fact) == getattr(before, fact), fact
+        assert after.tags() == before.tags()
         assert np.array_equal(after.read_masks(), before.read_masks())
         assert np.array_equal(after.read(), before.read()) == ("--max-error" in method)
         assert part.xy(0, 0) == before.xy(10, 20)

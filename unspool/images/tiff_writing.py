@@ -1,6 +1,7 @@
 """Writing a picture as a TIFF, with its source's tags and with its samples stored as the source stored them."""
 
 import io
+import struct
 import zlib
 from collections.abc import Iterator
 from typing import Any
@@ -162,7 +163,27 @@ def _written(samples: np.ndarray, meaning: BandMeaning, photometric: int, bits: 
                 written = page.aspage().tags
                 written[metadata.PHOTOMETRIC].overwrite(photometric)
                 written[metadata.BITS].overwrite((bits,) * bands)
+    if "resolution" not in options:
+        _remove_resolution(file)
     return file.getbuffer()
+
+
+def _remove_resolution(file: io.BytesIO) -> None:
+    """tifffile always writes one, and GDAL would report it as the image's. The entries after it move up."""
+    file.seek(0)
+    with tifffile.TiffFile(file) as tiff:
+        form, offsets = tiff.tiff, [page.offset for page in tiff.pages]
+    with file.getbuffer() as data:
+        for offset in offsets:
+            [count], first = struct.unpack_from(form.tagnoformat, data, offset), offset + form.tagnosize
+            end = first + count * form.tagsize
+            kept = [
+                data[at : at + form.tagsize].tobytes()
+                for at in range(first, end, form.tagsize)
+                if struct.unpack_from(f"{form.byteorder}H", data, at)[0] not in metadata.RESOLUTION_TAGS
+            ]
+            shorter = b"".join([struct.pack(form.tagnoformat, len(kept)), *kept, data[end : end + form.offsetsize]])
+            data[offset : offset + len(shorter)] = shorter
 
 
 def _packed_strips(planes: np.ndarray, rows: int, bits: int) -> Iterator[bytes]:
@@ -187,6 +208,5 @@ def _tag_options(tags: Tags) -> dict[str, Any]:
     if len(across) == len(down) == 2 and across[1] and down[1] and all(isinstance(n, int) for n in across + down):
         unit = number(tags, metadata.RESOLUTION_UNIT, 2)
         options |= {"resolution": (tuple(across), tuple(down)), "resolutionunit": unit if 1 <= unit <= 5 else 1}
-    if metadata.SOFTWARE in tags:
-        options["software"] = tags[metadata.SOFTWARE][1]
+    options["software"] = tags[metadata.SOFTWARE][1] if metadata.SOFTWARE in tags else False
     return options
