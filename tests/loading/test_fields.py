@@ -94,6 +94,17 @@ def test_masks_and_boxes_follow_as_torchvisions_do(parts, shard, device):
         assert torch.equal(PackedDataset(shard, transform, fields=SHAPES)[row]["mask"], mask)
 
 
+@pytest.mark.filterwarnings("ignore:The transform SanitizeBoundingBoxes")
+def test_a_callable_may_drop_boxes_and_their_labels(tmp_path):
+    path = write(tmp_path, {"png": datasets.picture(0), "json": {"boxes": BOXES[0], "labels": [5, 6]}})
+    types_wanted = {tv_tensors.Image: torch.float32, "others": None}
+    transform = [v2.CenterCrop(20), v2.SanitizeBoundingBoxes(), v2.ToImage(), v2.ToDtype(types_wanted, scale=True)]
+    fields = {"image": "png", "boxes": "boxes", "labels": "labels"}
+    (batch,) = Loader(path, transform=transform, fields=fields, device="cpu", num_workers=1)
+    assert (batch["boxes"][0].tolist(), batch["labels"][0].tolist()) == ([[0, 0, 16, 10]], [5])
+    assert (batch["image"].shape, batch["image"].dtype) == ((1, 3, 20, 20), torch.float32)
+
+
 def test_random_geometry_is_shared_within_each_view(device, tmp_path):
     mask = np.zeros((40, 48), np.uint8)
     mask[10:26, 6:30] = 1

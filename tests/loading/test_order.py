@@ -2,6 +2,8 @@
 
 import json
 import pickle
+import shutil
+import tarfile
 from itertools import islice
 
 import numpy as np
@@ -38,11 +40,14 @@ def loader(folder, **options):
 
 
 def test_a_packed_dataset_is_like_an_image_folder(packed):
-    dataset = pickle.loads(pickle.dumps(original := PackedDataset(packed)))
+    original = PackedDataset(packed)
+    labels_read, saved = [label for _, label in original], pickle.dumps(original)
+    del original
+    dataset = pickle.loads(saved)
     image, label = dataset[np.int64(7)]
     assert isinstance(image, Image.Image) and (label, type(label), dataset[-1][1]) == (7, int, COUNT - 1)
     np.testing.assert_array_equal(image, datasets.picture(7, 16, 16))
-    assert dataset.targets == [label for _, label in original] == list(range(COUNT))
+    assert dataset.targets == labels_read == list(range(COUNT))
     assert dataset.classes[2] == "c2" and dataset.class_to_idx["c2"] == 2
     with pytest.raises(IndexError, match="has 23 samples"):
         dataset[COUNT]
@@ -51,6 +56,14 @@ def test_a_packed_dataset_is_like_an_image_folder(packed):
 @pytest.mark.parametrize("write", [datasets.write_tars, datasets.write_folders])
 def test_targets_of_other_datasets(write, tmp_path):
     assert PackedDataset(write(tmp_path, [2, 3])).targets == list(range(5))
+
+
+def test_targets_follow_a_shard_that_was_edited_after_packing(packed, tmp_path):
+    shard = shutil.copytree(packed, tmp_path / "copy") / "shard-000000.tar"
+    with tarfile.open(shard) as archive, shard.open("r+b") as file:
+        file.seek(archive.getmember("000000001.cls").offset_data)
+        file.write(b"9")
+    assert PackedDataset(shard.parent).targets[:3] == [0, 9, 2]
 
 
 def test_a_split_is_the_same_under_a_data_loader_and_a_loader(packed):

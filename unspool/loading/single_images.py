@@ -86,6 +86,10 @@ class PackedDataset(torch.utils.data.Dataset[Any]):
         self.classes = self._dataset.classes
         self.class_to_idx = {name: label for label, name in enumerate(self.classes)}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._dataset.cache.claim()  # a copy may outlive the original
+
     def __len__(self) -> int:
         return len(self._numbering)
 
@@ -125,7 +129,7 @@ class PackedDataset(torch.utils.data.Dataset[Any]):
             if field == "label" and isinstance(shard, FolderShard):
                 known = [label for _, label in shard.files]
             elif field in ("label", "cls") and isinstance(shard, PackedShard):
-                known = (shard.receipt() or {}).get("labels")
+                known = shard.stated_labels()
             if not isinstance(known, list) or len(known) != count:
                 known = [read(self._dataset.sample(number, place)) for place in range(count)]
             targets += known

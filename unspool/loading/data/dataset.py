@@ -82,6 +82,9 @@ class Dataset:
         self._indexes: dict[int, Index] = {}
         self._files = ProcessLocal(_OpenFiles)
 
+    def __getstate__(self) -> dict[str, object]:
+        return {**self.__dict__, "_indexes": {}}  # whose files may be gone by the time that it is used
+
     def __len__(self) -> int:
         return sum(map(self.count, range(len(self.shards))))
 

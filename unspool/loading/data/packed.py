@@ -63,6 +63,14 @@ class PackedShard(TarShard):
             return None
         return receipt if receipt["samples"] * tarfile.BLOCKSIZE <= receipt["bytes"] else None
 
+    def stated_labels(self) -> object:
+        """The receipt's list, unless the tar has been written since, perhaps with other labels of the same size."""
+        receipt = self.receipt() or {}
+        if receipt and self.volume.is_local:
+            tar, written = (Path(path).stat().st_mtime_ns for path in (self.path, receipt_name(self.path)))
+            return receipt.get("labels") if tar <= written else None
+        return receipt.get("labels")
+
     def stated_census(self) -> Census | None:
         receipt = self.receipt()
         return Census(receipt["samples"], bool(receipt.get("labelled"))) if receipt else None

@@ -36,9 +36,14 @@ class ShardCache:
         siblings = in_memory and "TORCHELASTIC_RUN_ID" in os.environ
         self.folder = root / (f"{os.getppid()}-{dataset_identity}" if siblings else uuid.uuid4().hex)
         _remove_unused(root)
-        claim = _claim(self.folder)
-        self._release: Callable[[], object] | None = weakref.finalize(self, _release, root, claim, HomeProcess())
+        self._release: Callable[[], object] | None = None
+        self.claim()
         self._budget = shutil.disk_usage(root).free * SHARE_OF_FREE_DISK
+
+    def claim(self) -> None:
+        """Keep the folder for as long as this object lives. A pickled copy does so only if this is called on it."""
+        self.folder.parent.mkdir(mode=0o700, exist_ok=True)
+        self._release = weakref.finalize(self, _release, self.folder.parent, _claim(self.folder), HomeProcess())
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_release": None}
