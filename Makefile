@@ -24,7 +24,7 @@ lint: .venv/$(EXTRA)-dev.installed
 	$(BIN)/mypy
 
 bench: .venv/$(EXTRA)-dev.installed
-	for name in codec exact tiff video loading serving scaling; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in codec exact tiff video loading shard_workers serving scaling; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 perf: .venv/$(EXTRA)-dev.installed
 	$(BIN)/python -m benchmarks.perf --install

@@ -1,125 +1,118 @@
-"""Training loaders on ImageNet-sized photographs, with RandomResizedCrop(224), a flip and Normalize.
+"""Images a second while a model trains from each loader, on real files, with the peers in the same run.
 
-    python -m benchmarks.loading --photos DIR
+    python -m benchmarks.loading --images IMAGENET_JPEGS
 
-A few hundred distinct crops are repeated through hard links, so every loader reads from the page cache. They are
-kept in TMPDIR for the next run.
+The files are repeated through hard links, so every loader reads from the page cache. Each loader has a process of its
+own, in which the models also train on a constant batch, to show how much of their rate it costs.
 """
 
 import argparse
-import contextlib
-import gzip
-import io
+import multiprocessing
 import sys
 import tarfile
 import tempfile
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
+from concurrent.futures import ProcessPoolExecutor
+from io import BytesIO
+from itertools import chain, count, islice, repeat
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import psutil
 import torch
-from nvidia.dali import Pipeline, fn, pipeline_def, types
+import torchvision
+from nvidia.dali import fn, pipeline_def, types
 from torch.utils.data import DataLoader
-from torchvision import datasets, transforms
+from torchvision import transforms
 
+import unspool
 from benchmarks import measure
-from benchmarks.loading_photos import add_photo_options, as_jpeg, imagenet_sized
-from unspool.codec import load_checkpoint
+from benchmarks.loading_photos import as_jpeg, find_photos, imagenet_sized
 from unspool.common.cores import core_count
-from unspool.common.devices import resolve_device
-from unspool.dali import ShardSource
-from unspool.images import read_image
-from unspool.loading.data.dataset import digest
 from unspool.loading.runtime.pipelines import HARDWARE_DECODER_LOAD
-from unspool.loading.runtime.shared_codec import shared_codec
 from unspool.torch import Loader
 
-Epoch: TypeAlias = Callable[[], Iterable[torch.Tensor]]
+Batches: TypeAlias = Iterator[tuple[torch.Tensor, torch.Tensor]]
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-TRANSFORM = transforms.Compose(
-    [
-        transforms.RandomResizedCrop(224),
-        transforms.RandomHorizontalFlip(),
-        transforms.ToTensor(),
-        transforms.Normalize(MEAN, STD),
-    ]
-)
-CORES = core_count()
-CASES = ("unspool nic", "dali jpeg", "torchvision jpeg", "unspool jpeg", "shard workers")
-WARM_UP_BATCHES = 12
+CLASSES = 1000
 
 
-def write_shards(folder: Path, files: list[bytes], extension: str, copies: int, *, gzipped: bool = False) -> Path:
-    with tarfile.open(fileobj=(tar := io.BytesIO()), mode="w", format=tarfile.GNU_FORMAT) as archive:
-        for number, file in enumerate(files):
-            for name, content in ((f"{number}.{extension}", file), (f"{number}.cls", b"%d" % number)):
-                member = tarfile.TarInfo(name)
-                member.size = len(content)
-                archive.addfile(member, io.BytesIO(content))
-    folder.mkdir()
-    first, *others = (folder / f"{copy:05d}{'.tar.gz' if gzipped else '.tar'}" for copy in range(copies))
-    first.write_bytes(gzip.compress(tar.getvalue(), 1) if gzipped else tar.getvalue())
-    for path in others:
-        path.hardlink_to(first)
-    return folder
+def crop_and_flip(size: int) -> Any:
+    parts = transforms.RandomResizedCrop(size), transforms.RandomHorizontalFlip(), transforms.ToTensor()
+    return transforms.Compose([*parts, transforms.Normalize(MEAN, STD)])
 
 
-def write_class_folders(folder: Path, files: list[bytes], copies: int) -> Path:
-    for number, file in enumerate(files):
-        (folder / str(number)).mkdir(parents=True)
-        first, *others = (folder / str(number) / f"{copy}.jpg" for copy in range(copies))
-        first.write_bytes(file)
-        for path in others:
-            path.hardlink_to(first)
-    return folder
+def timm_recipe(size: int) -> Any:
+    from timm.data import create_transform
+
+    policy = {"auto_augment": "rand-m9-mstd0.5-inc1", "re_prob": 0.25, "re_mode": "pixel"}
+    return create_transform(size, is_training=True, interpolation="bicubic", **policy)
 
 
-@contextlib.contextmanager
-def unspool_loader(folder: Path, batch_size: int) -> Iterator[Epoch]:
-    with contextlib.closing(Loader(folder, batch_size, transform=TRANSFORM, shuffle=True)) as loader:
-        yield lambda: (images for images, _ in loader)
+def endlessly(loader: Iterable[Any]) -> Batches:
+    return chain.from_iterable(repeat(loader))
 
 
-@contextlib.contextmanager
-def torchvision_loader(folder: Path, batch_size: int) -> Iterator[Epoch]:
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    options = {"num_workers": min(16, CORES), "pin_memory": device == "cuda", "persistent_workers": True}
-    dataset, order = datasets.ImageFolder(folder, TRANSFORM), []
-    loader = DataLoader(dataset, batch_size, sampler=order, **options)
-
-    def epoch() -> Iterator[torch.Tensor]:
-        # The first pass, which is not timed, only has to start the workers.
-        order[:] = torch.randperm(len(dataset))[: None if order else 1].tolist()
-        return (images.to(device, non_blocking=True) for images, _ in loader)
-
-    yield epoch
+def unspool_loader(folder: str, recipe: Callable[[int], Any]) -> Callable[[Path, argparse.Namespace], Batches]:
+    return lambda inputs, args: endlessly(
+        Loader(inputs / folder, args.batch_size, transform=recipe(args.size), shuffle=True, drop_last=True)
+    )
 
 
-@contextlib.contextmanager
-def stock_dali(folder: Path, batch_size: int) -> Iterator[Epoch]:
+def torchvision_loader(inputs: Path, args: argparse.Namespace) -> Batches:
+    dataset = torchvision.datasets.ImageFolder(inputs / "classes", crop_and_flip(args.size))
+    options = {"num_workers": core_count(16), "pin_memory": torch.cuda.is_available(), "persistent_workers": True}
+    return endlessly(
+        DataLoader(dataset, args.batch_size, True, drop_last=True, multiprocessing_context="fork", **options)
+    )
+
+
+def stock_dali(inputs: Path, args: argparse.Namespace) -> Batches:
     """DALI's usual ImageNet pipeline, on the shards that Unspool reads: its reader of loose files would hold it up."""
     gpu = torch.cuda.is_available()
     hints = {"preallocate_height_hint": 500, "preallocate_width_hint": 500}
     decoder = {"device": "mixed", "hw_decoder_load": HARDWARE_DECODER_LOAD, "affine": False, **hints} if gpu else {}
 
-    @pipeline_def(batch_size=batch_size, num_threads=min(16, CORES), device_id=0 if gpu else None)
+    @pipeline_def(batch_size=args.batch_size, num_threads=core_count(16), device_id=0 if gpu else None)
     def define() -> Any:
-        paths = sorted(map(str, folder.iterdir()))
-        files, labels = fn.readers.webdataset(paths=paths, ext=["jpg", "cls"], random_shuffle=True, name="reader")
-        images = fn.resize(fn.decoders.image_random_crop(files, **decoder), size=(224, 224))
+        paths = sorted(map(str, (inputs / "jpeg").iterdir()))
+        files, _ = fn.readers.webdataset(paths=paths, ext=["jpg", "cls"], random_shuffle=True, name="reader")
+        images = fn.resize(fn.decoders.image_random_crop(files, **decoder), size=(args.size, args.size))
         scaling = {"mean": [255 * value for value in MEAN], "std": [255 * value for value in STD]}
-        return fn.crop_mirror_normalize(images, mirror=fn.random.coin_flip(), dtype=types.FLOAT, **scaling), labels
+        return fn.crop_mirror_normalize(images, mirror=fn.random.coin_flip(), dtype=types.FLOAT, **scaling)
 
-    pipeline = define()
-    steps = -(-pipeline.epoch_size("reader") // batch_size)
-    for _ in range(steps):  # it maps the shards, so its first epoch pays for a page fault on every file
-        pipeline.run()
-    yield lambda: (torch.from_dlpack(pipeline.run()[0].as_tensor()) for _ in range(steps))
+    # Its labels are text, which it cannot parse. Constant ones are in its favour.
+    pipeline, labels = define(), torch.zeros(args.batch_size, dtype=torch.int64, device="cuda" if gpu else "cpu")
+    for _ in range(pipeline.epoch_size("reader") // args.batch_size):
+        pipeline.run()  # it maps the shards, so its first epoch pays for a page fault on every file
+    return ((torch.from_dlpack(pipeline.run()[0].as_tensor()), labels) for _ in count())
+
+
+LOADERS = {
+    "unspool pack": unspool_loader("nic", crop_and_flip),
+    "unspool pack, timm recipe": unspool_loader("nic", timm_recipe),
+    "unspool jpeg": unspool_loader("jpeg", crop_and_flip),
+    "dali jpeg": stock_dali,
+    "torchvision jpeg": torchvision_loader,
+}
+
+
+def trainer(name: str, device: str) -> Callable[[torch.Tensor, torch.Tensor], None]:
+    model = getattr(torchvision.models, name)().to(device, memory_format=torch.channels_last)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01, 0.9)
+
+    def train(images: torch.Tensor, labels: torch.Tensor) -> None:
+        with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
+            loss = torch.nn.functional.cross_entropy(
+                model(images.contiguous(memory_format=torch.channels_last)), labels
+            )
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+
+    return train
 
 
 def cpu_seconds() -> float:
@@ -127,141 +120,98 @@ def cpu_seconds() -> float:
     return sum(sum(member.cpu_times()[:2]) for member in (process, *process.children(recursive=True)))
 
 
-def drain(batches: Iterable[torch.Tensor]) -> int:
-    count = 0
-    for images in batches:
-        if images.shape[1:] != (3, 224, 224) or images.dtype != torch.float32:
-            raise ValueError(f"A batch is {images.dtype} {tuple(images.shape)}.")
-        count += len(images)
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
-    return count
+def throughput(batches: Batches, use: Callable[..., None], args: argparse.Namespace, device: str) -> dict[str, Any]:
+    def run() -> None:
+        for images, labels in islice(batches, args.batches):
+            measure.check(images.shape == (args.batch_size, 3, args.size, args.size), "A batch's shape")
+            use(images.to(device, non_blocking=True), labels.to(device, non_blocking=True))
+        if device == "cuda":
+            torch.cuda.synchronize()
 
-
-def throughput(epoch: Epoch, seconds: float) -> dict[str, Any]:
-    """Whole epochs after a warm-up, each timed from its start."""
-    drain(islice(epoch(), WARM_UP_BATCHES))
-    rates: list[float] = []
+    run()  # also uses up what the loader had read ahead
     start, cpu_before = time.perf_counter(), cpu_seconds()
-    while not rates or time.perf_counter() - start < seconds:
-        begun = time.perf_counter()
-        rates.append(drain(epoch()) / (time.perf_counter() - begun))
+    rates = [args.batches * args.batch_size / seconds for seconds in measure.seconds(run, runs=args.runs, warmup=0)]
     cores = (cpu_seconds() - cpu_before) / (time.perf_counter() - start)
     return {"images_per_second": measure.spread(rates), "cpu_cores": round(cores, 1)}
 
 
-def shard_reader(folder: Path, workers: int) -> Pipeline:
-    @pipeline_def(batch_size=64, num_threads=1, device_id=None, py_num_workers=workers)
-    def define() -> Any:
-        source = ShardSource(folder, 64, fields=["label"])
-        options = {"batch": True, "batch_info": True, "parallel": True, "prefetch_queue_depth": 2 * workers}
-        return fn.external_source(source, num_outputs=1, **options)[0]
-
-    pipeline = define()
-    pipeline.start_py_workers()
-    return pipeline
-
-
-def shard_workers(readers: dict[int, Pipeline]) -> dict[str, Any]:
-    """The first epoch over gzipped shards, with nothing decoded, so that inflating them is the bottleneck."""
-    rates = {}
-    while readers:
-        workers, pipeline = readers.popitem()
-        pipeline.build()
-        count, begun = 0, time.perf_counter()
-        with contextlib.suppress(StopIteration):
-            while True:
-                count += len(pipeline.run()[0])
-        rates[workers] = round(count / (time.perf_counter() - begun), 1)
-    return {"samples_per_second": rates, "speedup": round(rates[4] / rates[1], 2)}
+def run_loader(name: str, inputs: Path, args: argparse.Namespace) -> dict[str, Any]:
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    torch.backends.cudnn.benchmark = True
+    constant = (
+        torch.randn(args.batch_size, 3, args.size, args.size, device=device),
+        torch.arange(args.batch_size, device=device) % CLASSES,
+    )
+    before, batches = measure.gpu_memory() if device == "cuda" else 0, LOADERS[name](inputs, args)
+    results: dict[str, Any] = {"no model": throughput(batches, lambda *_: None, args, device)}
+    if device == "cuda":
+        results["gpu_megabytes"] = round((measure.gpu_memory() - before) / 1e6)
+    for model in args.models:
+        train = trainer(model, device)
+        alone, fed = (throughput(source, train, args, device) for source in (repeat(constant), batches))
+        share = fed["images_per_second"]["median"] / alone["images_per_second"]["median"]
+        results[model] = fed | {"on_a_constant_batch": alone["images_per_second"], "share_of_that": round(share, 3)}
+    return results
 
 
-def prepare(args: argparse.Namespace) -> Path:
-    key = digest([[str(folder.resolve()) for folder in args.photos], args.crops, args.samples])
-    inputs = Path(tempfile.gettempdir(), f"unspool-bench-loading-{key[:8]}")
-    if not inputs.exists():
-        pictures = imagenet_sized(args.photos, args.crops)
-        with ThreadPoolExecutor(CORES) as pool:
-            jpegs = list(pool.map(as_jpeg, pictures))
-        bitmaps = [b"P6 %d %d 255 " % picture.shape[1::-1] + picture.tobytes() for picture in pictures[:8]]
-        unfinished, copies = Path(tempfile.mkdtemp()), -(-args.samples // args.crops)
-        write_shards(unfinished / "gzipped", bitmaps, "ppm", 32, gzipped=True)
-        write_shards(unfinished / "shards", jpegs, "jpg", copies)
-        write_class_folders(unfinished / "classes", jpegs, copies)
-        unfinished.rename(inputs)
-    return inputs
-
-
-def nic_shards(args: argparse.Namespace, inputs: Path) -> Path:
-    checkpoint = load_checkpoint()
-    folder = inputs / f"nic-{checkpoint.identity}-{checkpoint.step(args.quality)}"
-    if not folder.exists():
-        with ThreadPoolExecutor(CORES) as pool:
-            pictures = list(pool.map(read_image, (inputs / "classes" / str(n) / "0.jpg" for n in range(args.crops))))
-        files = shared_codec(None, resolve_device("auto")).encode_batch(pictures, args.quality)
-        with tempfile.TemporaryDirectory() as unfinished:
-            write_shards(Path(unfinished, "nic"), files, "nic", -(-args.samples // args.crops)).rename(folder)
-    return folder
-
-
-def sizes(shards: Path) -> dict[str, int]:
-    """Bytes of the image files alone."""
-    copies = list(shards.iterdir())
-    with tarfile.open(copies[0]) as archive:
-        lengths = [member.size for member in archive if not member.name.endswith(".cls")]
-    return {"samples": len(copies) * len(lengths), "dataset_bytes": len(copies) * sum(lengths)}
-
-
-def run_loader(case: str, args: argparse.Namespace, inputs: Path) -> dict[str, Any]:
-    shards = nic_shards(args, inputs) if case == "unspool nic" else inputs / "shards"
-    if case == "torchvision jpeg":
-        loader = torchvision_loader(inputs / "classes", args.batch_size)
+def prepare(inputs: Path, args: argparse.Namespace) -> dict[str, int]:
+    """Gives the bytes of one copy of each kind of shard."""
+    if args.images:
+        files = [path.read_bytes() for path in find_photos([args.images])[: args.distinct]]
     else:
-        loader = (stock_dali if case == "dali jpeg" else unspool_loader)(shards, args.batch_size)
-    with loader as epoch:
-        return throughput(epoch, args.seconds) | sizes(shards)
+        files = list(map(as_jpeg, imagenet_sized([], args.distinct)))
+    (inputs / "source").mkdir()
+    with tarfile.open(inputs / "source" / "jpeg.tar", "w", format=tarfile.GNU_FORMAT) as archive:
+        for number, file in enumerate(files):
+            for name, content in ((f"{number}.jpg", file), (f"{number}.cls", b"%d" % (number % CLASSES))):
+                member = tarfile.TarInfo(name)
+                member.size = len(content)
+                archive.addfile(member, BytesIO(content))
+    measure.check(unspool.pack(inputs / "source" / "jpeg.tar", inputs / "nic-once").samples == len(files), "The pack")
+    copies = range(-(-args.samples // len(files)))
+    shards = {"jpeg": inputs / "source" / "jpeg.tar", "nic": inputs / "nic-once" / "shard-000000.tar"}
+    for kind, shard in shards.items():
+        (inputs / kind).mkdir()
+        for copy in copies:
+            (inputs / kind / f"{copy:05d}.tar").hardlink_to(shard)
+    for number, file in enumerate(files):
+        (folder := inputs / "classes" / str(number % CLASSES)).mkdir(parents=True, exist_ok=True)
+        (folder / f"{number}-0.jpg").write_bytes(file)
+        for copy in copies[1:]:
+            (folder / f"{number}-{copy}.jpg").hardlink_to(folder / f"{number}-0.jpg")
+    return {"distinct_images": len(files)} | {f"{kind}_bytes": shard.stat().st_size for kind, shard in shards.items()}
 
 
-def nic_ratios(cases: dict[str, Any]) -> dict[str, float]:
-    rates = {
-        case: found["images_per_second"]["median"] for case, found in cases.items() if "images_per_second" in found
-    }
-    nic = rates.pop("unspool nic", None)
-    return {case: round(nic / rate, 2) for case, rate in rates.items()} if nic else {}
+def in_own_process(work: Callable[..., Any], *arguments: object) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(work, *arguments).result()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    add_photo_options(parser)
-    parser.add_argument("--samples", type=int, default=20_000, help="in an epoch")
+    parser.add_argument("--images", type=Path, help="a folder of JPEGs (default: crops of scikit-image's photos)")
+    parser.add_argument("--distinct", type=int, default=1000, help="files to take from it")
+    parser.add_argument("--samples", type=int, default=50_000, help="in an epoch")
     parser.add_argument("--batch-size", type=int, default=256)
-    parser.add_argument("--seconds", type=float, default=1.5, help="time whole epochs for at least this long")
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
-    parser.add_argument("--prepare", action="store_true", help="only make the inputs")
+    parser.add_argument("--size", type=int, default=224, help="of the crops")
+    parser.add_argument("--batches", type=int, default=20, help="in a timed run")
+    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--models", nargs="*", default=["resnet50", "resnet18"], help="torchvision's")
+    parser.add_argument("--loaders", nargs="+", choices=LOADERS, default=list(LOADERS))
     args = parser.parse_args()
 
-    inputs = prepare(args)
-    if args.prepare:
-        nic_shards(args, inputs)
-        return
-    settings = {"distinct_images": args.crops, "batch_size": args.batch_size, "quality": args.quality}
-    # DALI will not fork once CUDA has started, so these workers are started first and wait for their turn.
-    readers = {count: shard_reader(inputs / "gzipped", count) for count in (1, 4) if "shard workers" in args.cases}
-    cases: dict[str, Any] = {}
-    for case in (case for case in CASES if case in args.cases):
-        start = time.perf_counter()
-        try:
-            if case == "shard workers":
-                cases[case] = shard_workers(readers)
-            else:
-                cases[case] = run_loader(case, args, inputs)
-        except Exception as error:
-            traceback.print_exc()
-            cases[case] = {"error": str(error)}
-        print(f"{case}: {cases[case]} ({time.perf_counter() - start:.0f} s)", flush=True)
-        measure.save("loading", {**settings, "cases": cases, "nic_speed_relative_to": nic_ratios(cases)})
-    print(f"unspool nic, as a multiple of each: {nic_ratios(cases)}")
-    sys.exit(any("error" in found for found in cases.values()))
+    results: dict[str, Any] = {}
+    with tempfile.TemporaryDirectory() as folder:
+        settings = in_own_process(prepare, Path(folder), args) | {"batch_size": args.batch_size, "size": args.size}
+        for name in args.loaders:
+            try:
+                results[name] = in_own_process(run_loader, name, Path(folder), args)
+            except Exception as error:
+                traceback.print_exc()
+                results[name] = {"error": str(error)}
+            print(f"{name}: {results[name]}", flush=True)
+            measure.save("loading-training", {**settings, "loaders": results})
+    sys.exit(any("error" in found for found in results.values()))
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import skimage.data
 from PIL import Image
 
 from unspool.common.cores import core_count
-from unspool.images import read_image, to_rgb8
+from unspool.images import read_picture, to_rgb8
 from unspool.loading.data.samples import has_image_extension
 
 SIZES = ((500, 375), (500, 333), (375, 500), (500, 375))  # ImageNet's commonest widths and heights
@@ -39,7 +39,8 @@ def crops_by_photo(folders: list[Path], count: int) -> list[tuple[int, np.ndarra
     paths = find_photos(folders)[:count]
 
     def cut(first: int) -> list[np.ndarray]:
-        photo = Image.fromarray(to_rgb8(read_image(paths[first])))
+        picture = read_picture(paths[first])
+        photo = Image.fromarray(to_rgb8(picture.pixels, picture.meaning))
         photo.thumbnail((1500, 1500))
         return [_view(photo, number) for number in range(first, count, len(paths))]
 
