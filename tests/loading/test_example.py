@@ -75,9 +75,20 @@ def test_segmentation_learns_from_the_low_bits_of_the_fifth_band(run_example, tm
 def test_the_manuals_examples_run(tmp_path):
     pack(write_photos(tmp_path / "photos"), tmp_path / "packed")
     script = "\n".join(
-        [*blocks("docs/loading.md"), "print(len(next(iter(graph))[0]), len(dataset), len(images), images[0].shape())"]
+        [
+            *blocks("docs/loading.md"),
+            "print(len(next(iter(graph))[0]), len(dataset), len(images), images[0].shape())",
+            *blocks("docs/packing.md"),
+            *blocks("docs/transforms.md"),
+            "print(len(next(iter(weighted))[0]), images.shape[2], third.shape[2])",
+        ]
     )
     # One script holds them all, and DALI cannot fork after a Loader has started CUDA.
     environment = datasets.child_environment(CUDA_VISIBLE_DEVICES="")
     output = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True, env=environment)
-    assert output == "torch.Size([24, 3, 224, 224]) torch.Size([24])\n24 24 24 [224, 224, 3]\n"
+    assert output.splitlines() == [
+        "torch.Size([24, 3, 224, 224]) torch.Size([24])",
+        "24 24 24 [224, 224, 3]",
+        "24 ['chelsea', 'coffee', 'rocket'] []",
+        "24 224 96",
+    ]
