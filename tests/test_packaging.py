@@ -13,8 +13,8 @@ from packaging.utils import canonicalize_name
 
 ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-# Triton brings the first. Users bring the others, and are told to when they are missing.
-UNDECLARED = {"triton_python_backend_utils", "transformers", "pyarrow"}
+# Triton brings the first. Users bring the second, and are told to when it is missing.
+UNDECLARED = {"triton_python_backend_utils", "transformers"}
 ONLY_WITH_A_GPU = {"cupy": ["cupy-cuda13x"], "cupyx": ["cupy-cuda13x"], "PyNvVideoCodec": ["pynvvideocodec"]}
 PROVIDERS = ONLY_WITH_A_GPU | importlib.metadata.packages_distributions()
 
@@ -35,7 +35,7 @@ def imported_by(folder):
 
 def test_every_import_is_declared():
     assert imported_by("client") - modules_of() == set()
-    everything = modules_of("runtime", "server", "gpu-cuda13", "train") | UNDECLARED
+    everything = modules_of("runtime", "server", "gpu-cuda13", "parquet", "train") | UNDECLARED
     assert (imported_by("unspool") | imported_by("export")) - everything == set()
 
 

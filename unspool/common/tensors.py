@@ -32,7 +32,7 @@ def check_sources(sources: Any, names: Sequence[str] | None, function: str) -> t
 
 
 def check_white_level(white_level: Any) -> None:
-    if white_level is not None and not (isinstance(white_level, numbers.Real) and 0 < white_level < math.inf):
+    if white_level is not None and not (isinstance(white_level, numbers.Real) and 0 < float(white_level) < math.inf):
         raise InputError(f"white_level is {white_level!r}; give one positive number.")
 
 
