@@ -117,6 +117,7 @@ class Connection:
         large: bool,
         users: bool = False,
         with_length: bool = True,
+        parameters: dict[str, int] | None = None,
     ) -> Iterator[Arrays]:
         """Yield the outputs, which are valid only inside the block.
 
@@ -125,7 +126,7 @@ class Connection:
         if with_length:
             inputs = inputs | {"length": np.array([[file.data.size] for file in files], np.int64)}
 
-        call = Call(model, inputs, outputs, {}, {}, secrets.token_hex(8))
+        call = Call(model, inputs, outputs, {}, parameters or {}, secrets.token_hex(8))
 
         def send() -> Arrays:
             if users:
@@ -177,7 +178,7 @@ class Connection:
 
         def offering(room: int, region: Region | None) -> Arrays:
             shared = regions | ({call.outputs[0]: region} if region else {})
-            parameters = {"max_result_bytes": room} if large else {}
+            parameters = {"max_result_bytes": room} if large else call.parameters
             request = replace(call, inputs=call.inputs | {"encoded": rows}, regions=shared, parameters=parameters)
             return self.transport.infer(request, remaining(deadline))
 

@@ -7,7 +7,7 @@ import numpy as np
 from tritonclient.utils import triton_to_np_dtype
 
 from unspool_client.arguments import repeated, row
-from unspool_client.connection import Connection
+from unspool_client.connection import MAX_MESSAGE_BYTES, Connection
 from unspool_client.errors import InputError, ServerError
 from unspool_client.files import MAX_FILES, File
 from unspool_client.splitting import Rows, in_parts
@@ -55,13 +55,14 @@ class UsersModel:
         results = {tensor["name"]: Rows(files, f"a `{tensor['name']}` of shape") for tensor in self.config["output"]}
         has_length = "length" in self.types
         # An ensemble would pass the room that we offer on to its steps, whose results are not the one that we get.
-        large = "max_result_bytes" in self.config.get("parameters", {})
+        room = (
+            {"max_result_bytes": MAX_MESSAGE_BYTES} if "max_result_bytes" in self.config.get("parameters", {}) else {}
+        )
+        how: dict[str, Any] = {"large": False, "users": True, "with_length": has_length, "parameters": room}
 
         def fetch(group: list[File]) -> None:
             rows = repeated(options, len(group))
-            with connection.infer(
-                self.name, group, rows, list(results), deadline, large=large, users=True, with_length=has_length
-            ) as outputs:
+            with connection.infer(self.name, group, rows, list(results), deadline, **how) as outputs:
                 for name, result in results.items():
                     if outputs[name].shape[:1] != (len(group),):
                         raise InputError(f"{self.name} gives no row of `{name}` for each file. Use tritonclient.")

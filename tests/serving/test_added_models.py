@@ -15,7 +15,7 @@ from torchvision.transforms.v2 import functional
 
 import unspool
 from tests.manual import blocks
-from tests.serving.files import counter, picture, pillow_file, tiff
+from tests.serving.files import counter, picture, pillow_file, statistics, tiff
 from tests.serving.networks import add_model, exported, written
 from tests.video.clips import encode
 from unspool.common.devices import to_host
@@ -109,12 +109,13 @@ def test_a_classifier_takes_all_four_file_types(grpc, networks, codec, device):
     assert not networks["classifier"].is_pretrained or found["logits"][1:4].argmax(1).tolist() == [ESPRESSO] * 3
 
 
-def test_a_segmenter_s_tiles_are_stitched_over_a_5000_by_10000_tiff(server, grpc, networks, device):
+def test_a_segmenter_s_tiles_are_stitched_over_a_5000_by_10000_tiff(server, grpc, triton, networks, device):
     image = np.tile(picture(250, 200), (20, 50, 1))
     image[::7] //= 2
     image[:, ::11] //= 3
     (mask,) = grpc.predict("segmenter", [tiff(image, rowsperstrip=16)])["mask"]
     assert mask.shape == (1, 5000, 10000)
+    assert statistics(triton, "segmenter").execution_count == 1, "the file was sent once"
     assert counter(server, "unspool_decoded_pixels_total", model="segmenter") == 5000 * 10000
 
     def whole(top, left, rows, columns):

@@ -99,7 +99,9 @@ def test_the_synthesis_config_matches_its_graph(target):
     assert config.instance_group[0].kind == {"gpu": GPU, "cpu": CPU}[target]
     assert config.max_batch_size == 0, "the graph's first axis is fixed, so it cannot be a batch"
     assert not any(tensor.optional for tensor in config.input)
-    graph = onnx.load(load_checkpoint(None).synthesis_path).graph
+    checkpoint = load_checkpoint()
+    config.input[0].dims[-1] = checkpoint.latent_channels  # as a build does
+    graph = onnx.load(checkpoint.synthesis_path).graph
     for listed, actual in ((config.input, graph.input), (config.output, graph.output)):
         assert [tensor.name for tensor in listed] == [value.name for value in actual]
         for tensor, value in zip(listed, actual, strict=True):

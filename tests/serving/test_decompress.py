@@ -4,6 +4,7 @@ import tritonclient.grpc
 from tritonclient.utils import InferenceServerException
 
 from tests.pictures import largest_difference, photograph
+from tests.release.conftest import stored  # noqa: F401
 from tests.serving.files import infer, levels_apart, picture, rows, send_together, statistics
 from unspool.common.devices import to_host
 from unspool_client import FileInfo, InputError
@@ -108,3 +109,14 @@ def test_a_caller_with_too_little_shared_memory_does_not_spoil_its_batch(triton,
             assert "should be at least 7200 bytes" in str(answers[index])
         else:
             assert levels_apart(answers[index].as_numpy("image_u8")[0], to_host(expected)) <= 1
+
+
+def test_released_files_mix_with_new_ones_and_other_weights_are_named(client, codec, stored):  # noqa: F811
+    released = sorted((stored / "files").glob("*.nic"))
+    new = codec.encode(picture(dtype=np.uint8))
+    *old, fresh = client.decompress([*released, new])
+    assert levels_apart(fresh, to_host(codec.decode(new))) <= 1
+    for image, file in zip(old, released, strict=True):
+        assert levels_apart(image, np.load(file.with_suffix(".npy"))) <= 2
+    with pytest.raises(InputError, match=r"rgb\.nic was made with other weights"):
+        client.decompress([new, stored / "narrow-files" / "rgb.nic"])

@@ -3,14 +3,13 @@
 import shutil
 
 import numpy as np
-import onnx
 import pytest
 from tritonclient.utils import InferenceServerException
 
 from examples import user_model
+from tests.release.conftest import stored  # noqa: F401
 from tests.serving.files import levels_apart, picture, tiff
 from unspool import Codec
-from unspool.codec import load_checkpoint
 from unspool.serving.background import running_server
 from unspool.serving.launcher.repository import BuildOptions, build_repository
 from unspool_client import Client
@@ -29,26 +28,21 @@ def test_the_example_ensemble_returns_only_its_answer(device, tmp_path):
     np.testing.assert_allclose(means, np.mean(originals, (1, 2)) / 65535, atol=1e-5)
 
 
-def test_a_checkpoint_is_used_by_every_model(tmp_path):
-    folder = shutil.copytree(load_checkpoint().folder, tmp_path / 'my "tuned" codec')
-    graph = onnx.load(folder / "synthesis.onnx")
-    for tensor in graph.graph.initializer:
-        if len(tensor.dims) == 4:
-            weights = onnx.numpy_helper.to_array(tensor)
-            tensor.CopyFrom(onnx.numpy_helper.from_array((weights * 0.9).astype(weights.dtype), tensor.name))
-    onnx.save(graph, folder / "synthesis.onnx")
+def test_a_checkpoint_is_used_by_every_model_and_only_for_its_own_files(stored, tmp_path):  # noqa: F811
+    folder = shutil.copytree(stored / "narrow", tmp_path / 'my "tuned" codec')
     original, tuned, shipped = picture(), Codec(folder, "cpu"), Codec(device="cpu")
     expected = tuned.decode(tuned.encode(original))
     assert levels_apart(expected, shipped.decode(shipped.encode(original))) > 2
+    others = [shipped.encode(original), stored / "files" / "rgb.nic", stored / "narrow-files" / "rgb.nic"]
+    pixels = [shipped.decode(others[0]), *(np.load(file.with_suffix(".npy")) for file in others[1:])]
 
-    arguments = ("--device=cpu", "--models=reconstruct,compress,decompress", f"--checkpoint={folder}")
+    arguments = ("--device=cpu", "--models=reconstruct,compress,decompress,image_to_tensor", f"--checkpoint={folder}")
     with running_server(*arguments, "--drain-seconds=0") as server, Client(server.grpc) as client:
         shutil.rmtree(folder)  # The server has its own copy.
         assert levels_apart(client.reconstruct(tiff(original)).image, expected) <= 1
-        assert levels_apart(*client.decompress([client.compress(tiff(original))]), expected) <= 1
-        files = [shipped.encode(original), tuned.encode(original)]
-        for image, same in zip(client.decompress(files), (shipped.decode(files[0]), expected), strict=True):
-            assert levels_apart(image, same) <= 1, "each file's latents went to the network of its own weights"
+        file = client.compress(tiff(original))
+        assert levels_apart(client.read_images([file])[0].transpose(1, 2, 0), expected) <= 1
+        assert max(map(levels_apart, client.decompress([file, *others]), [expected, *pixels])) <= 2
 
 
 def test_the_stand_in_backends_refuse_what_the_native_ones_do(tmp_path):

@@ -90,8 +90,8 @@ class ModelWriter:
         return version
 
     def write_network(self) -> None:
-        # Triton has no batch axis of a fixed length, so such a graph's is spelled out.
-        batch, first = (self.batch, []) if self.network.is_batched else (0, [1])
+        # Triton's batch axis must be dynamic in the graph and the engine, so one that is always 1 is spelled out.
+        batch, first = (self.batch, []) if self.batch > 1 else (0, [1])
         config = ModelConfig(name=f"{self.name}_network", backend="onnxruntime", max_batch_size=batch)
         config.input.add(name=self.input.name, data_type=data_type(self.input.dtype), dims=[*first, *self.input.shape])
         for name, (dtype, shape) in self.network.outputs.items():

@@ -17,7 +17,10 @@ class TritonPythonModel(Model):
 
         self.engine = Engine(model_file(self.folder, self.config, "model.plan"))
         check_signature(self.config, self.engine.inputs, self.engine.outputs)
-        self.limits = {name: self.engine.shape_limits(name) for name in self.engine.inputs}
+        self.limits = {
+            name: self.engine.shape_limits(name) if -1 in shape else (shape, shape)
+            for name, (_, shape) in self.engine.inputs.items()
+        }
         for name, (_, largest) in self.limits.items():
             if self.config["max_batch_size"] > largest[0]:
                 raise SetupError(f"max_batch_size exceeds the engine's largest batch for {name!r}, {largest[0]}.")

@@ -88,6 +88,7 @@ def triton_command(
 ) -> tuple[list[str], dict[str, str]]:
     command, environment = ([str(options.tritonserver)], {}) if options.tritonserver else wheel.prepare(scratch)
     environment |= heap_environment()
+    environment["ORT_DISABLE_TELEMETRY"] = os.environ.get("ORT_DISABLE_TELEMETRY", "1")
     environment[METRICS_VARIABLE] = options.access.address("metrics")
     if options.device == "cpu":
         environment["CUDA_VISIBLE_DEVICES"] = ""
