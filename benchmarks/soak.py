@@ -65,6 +65,12 @@ def jobs_for(seed: int, codec: Codec) -> list[Job]:
             lambda answer: levels_apart(answer.transpose(1, 2, 0), wide) == 0,
         ),
         Job(
+            "image_to_tensor",
+            bitstream,
+            lambda client, file: client.read_images([file], crop=(32, 80))[0],
+            lambda answer: levels_apart(answer.transpose(1, 2, 0), decoded[len(image) // 2 - 16 :][:32]) <= 2,
+        ),
+        Job(
             "video_frames",
             encode(),
             lambda client, file: client.read_frames([file], [[*indices, -1]])[0],
@@ -83,7 +89,7 @@ def spoiled(job: Job, chance: random.Random) -> bytes:
     choices = [b"no file of any kind %d" % chance.getrandbits(64)]
     if job.model != "inspect":  # It reads only headers.
         choices.append(job.file[: chance.randrange(1, len(job.file) // 2)])
-    if job.model == "decompress":
+    if job.model in ("decompress", "image_to_tensor"):
         choices.append(job.file[:-9] + bytes([job.file[-9] ^ 1]) + job.file[-8:])
     return chance.choice(choices)
 

@@ -66,6 +66,10 @@ def run(args: argparse.Namespace) -> None:
     if size := network.input.size:
         how = f"stretched to {size[0]}x{size[1]}" if len(size) == 2 else f"resized to a shorter side of {size[0]}"
         print(f"Each picture is {how}{', and its centre is taken' * bool(network.input.crop)}.")
+    if args.bands is None and network.input.bands in ("rgb", "gray"):
+        print(
+            f"Each picture is made {network.input.bands}, and any further bands are left out. --bands chooses others."
+        )
     if not (args.mean or args.std or network.input.dtype.kind == "u"):
         print("Without --mean and --std, the network gets values from 0 to 1.")
     print(f"Serve it with: unspool serve --extra-models {shlex.quote(str(args.output))}")

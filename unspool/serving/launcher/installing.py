@@ -46,7 +46,7 @@ def install(staged: Path, output: Path, label: str, force: bool, renaming: str) 
             "Move your changes elsewhere, or pass --force to replace them."
         )
     if record.is_file() and not record.stat().st_size:
-        keep_newer_configs(record, old)
+        keep_newer_sources(record, (path for path in old if old[path] != new.get(path)))
     folders = {output / folder.relative_to(staged) for folder in staged.rglob("*") if folder.is_dir()}
     made = sorted(folder for folder in {output, *folders} if not folder.exists())
     try:
@@ -114,12 +114,13 @@ def unlisted_files(output: Path) -> Checksums:
     return checksums(output, paths)
 
 
-def keep_newer_configs(record: Path, files: Checksums) -> None:
-    """An empty record has no checksums, but it was written last. So a newer config may have been edited."""
-    for config in (record.parent / model / "config.pbtxt" for model in sorted(models(files))):
-        if config.stat().st_mtime > record.stat().st_mtime:
-            kept = shutil.copy(config, record.with_name(f"{config.parent.name}.previous.pbtxt"))
-            print(f"{config} may have been edited, so it is kept as {kept}.", file=sys.stderr)
+def keep_newer_sources(record: Path, files: Iterable[str]) -> None:
+    """An empty record has no checksums, but it was written last. So a newer config or script may have been edited."""
+    for name in files:
+        path = record.parent / name
+        if path.suffix in (".pbtxt", ".py") and path.stat().st_mtime > record.stat().st_mtime:
+            kept = shutil.copyfile(path, record.with_name(f"{Path(name).parts[0]}.previous{path.suffix}"))
+            print(f"{path} may have been edited, so it is kept as {kept}.", file=sys.stderr)
 
 
 def remove_empty(folders: list[Path]) -> None:
