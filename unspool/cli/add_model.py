@@ -51,7 +51,7 @@ def chosen_bands(words: list[str] | None) -> str | tuple[int, ...] | None:
 def run(args: argparse.Namespace) -> None:
     from unspool.serving.adding.network import Choices
     from unspool.serving.adding.writing import add_model
-    from unspool.serving.launcher.configs import check_model_name
+    from unspool.serving.model_paths import check_model_name
 
     name = args.graph.stem if args.name is None else args.name
     check_model_name(name, "--name")

@@ -114,8 +114,8 @@ def extra_repositories(folders: list[Path]) -> list[Path]:
 
 def run_build(args: argparse.Namespace) -> None:
     from unspool.common.devices import resolve_device
-    from unspool.serving.launcher.configs import check_model_name
     from unspool.serving.launcher.repository import BuildOptions, build_repository
+    from unspool.serving.model_paths import check_model_name
 
     if args.prefix:
         check_model_name(args.prefix, "--prefix")

@@ -161,7 +161,7 @@ class ModelWriter:
             config.output.add(name=name, data_type=data_type(dtype), dims=dims)
         self.write_python(
             config,
-            "Tiles",
+            "TiledImages",
             "One large image in, the network's stitched outputs out. The parameters have the preprocessing.",
             calls=f"{self.name}_network",
             overlap=overlap,

@@ -16,7 +16,7 @@ from unspool.serving.backends.dali_inputs import external_sources
 from unspool.serving.backends.graph import model_file, refuse_optional_inputs
 from unspool.serving.handlers.handler import Answers, Handler, Outputs, attempt
 from unspool.serving.handlers.request import Request
-from unspool.serving.launcher.configs import check_model_path
+from unspool.serving.model_paths import check_model_path
 from unspool.serving.models.base import Model
 
 LARGE_OUTPUT_BYTES = 2**25

@@ -14,9 +14,10 @@ from unspool.common.devices import Device
 from unspool.common.errors import InputError
 from unspool.common.limits import limit
 from unspool.serving.launcher import wheel
-from unspool.serving.launcher.configs import check_model_path, read_config, source_repository, write_config
+from unspool.serving.launcher.configs import read_config, source_repository, write_config
 from unspool.serving.launcher.extra_models import ExtraModels
 from unspool.serving.launcher.installing import check_output, install
+from unspool.serving.model_paths import check_model_path
 
 # One of our models gets this before its name if a user's model has that name. The client looks there first.
 ASIDE = "unspool_"

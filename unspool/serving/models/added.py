@@ -31,7 +31,7 @@ class Clips(Model):
         return ClipsForNetwork(self.device, network_input(self), self.use_device)
 
 
-class Tiles(Model):
+class TiledImages(Model):
     def load(self) -> Handler:
         from unspool.serving.handlers.tiles import TiledNetwork
         from unspool.serving.models.codec import load_codec
