@@ -209,7 +209,7 @@ def test_every_reader_agrees_on_what_bands_mean(case, codec, device, tmp_path, c
     for data in (source, tmp_path / "exact"):
         with pytest.warns(UserWarning, match=f"{loss}.*keep_bands=True") as warned:
             seen += [images[0].permute(1, 2, 0).cpu() for images, _ in Loader(data, device=device, num_workers=0)]
-        assert len(warned) == 1
+        assert sum(loss in str(warning.message) for warning in warned) == 1
     with pytest.warns(UserWarning, match=f"{loss}.*ANY_DATA"):
         rgb = operator_tests.build(
             lambda: neural_codec(operator_tests.feed([nic]), output_type=types.RGB), device

@@ -209,6 +209,16 @@ def test_coco_and_max_side(tmp_path, capsys):
     assert "person, dog" in said.out and "segmentation in" in said.err and "é.png is not in" in said.err
 
 
+def test_annotations_beside_the_images_are_read_or_named(tmp_path, capsys):
+    coco = {"images": [{"id": 1, "file_name": "a.png"}], "annotations": [{"image_id": 1, "caption": "é"}]}
+    for name in ("_annotations.coco.json", "notes.json"):
+        pack_folder(tmp_path / name, FILES | {name: json.dumps(coco).encode()})
+    assert "notes.json is not read" in capsys.readouterr().err
+    pack(tmp_path / name / "source" / name, tmp_path / "out", "--max-error=0")
+    for folder in (tmp_path / "out", tmp_path / "_annotations.coco.json" / "out"):
+        assert rows(folder, captions="captions") == {"a": [["é"]]}
+
+
 @pytest.mark.parametrize(("column", "labels", "names"), [("labels", [1, 0, 1], ["no", "yes"]), ("label", "yny", None)])
 def test_parquet(column, labels, names, tmp_path):
     arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")

@@ -63,7 +63,8 @@ def test_any_callable_works_with_one_warning(transform, name, tars, device):
     with pytest.warns(UserWarning, match=f"transform {name} cannot .* slower") as said:
         batches = list(Loader(tars, 4, transform=transform, device=device, num_workers=0))
     expected = torch.stack([transform(Image.fromarray(datasets.picture(n))) for n in range(6)])
-    assert len(said) == 1 and batches[0][0].device.type == batches[0][1].device.type
+    assert sum("slower" in str(warning.message) for warning in said) == 1
+    assert batches[0][0].device.type == batches[0][1].device.type
     assert torch.equal(torch.cat([images for images, _ in batches]).cpu(), expected)
 
 

@@ -16,7 +16,7 @@ from unspool.loading.data.shards import FolderShard, Shard
 from unspool.loading.data.volumes import Volume, locate
 from unspool.loading.fields.selection import is_mask_name
 from unspool.loading.pack.coco import read_coco
-from unspool.loading.pack.members import Mask, text_field
+from unspool.loading.pack.members import GivenMask, text_field
 from unspool.loading.pack.options import PackOptions
 from unspool.loading.pack.tables import TABLES, Row, Table, read_table
 
@@ -42,7 +42,7 @@ class AnnotatedShard(FolderShard):
                 raise InputError(f"{sample.name} {value.reason}")
             if isinstance(value, SideFile):
                 content = value.volume.read(value.path)
-                value = Mask(content) if value.is_mask else content
+                value = GivenMask(content) if value.is_mask else content
             sample.fields[f"source.{name}" if name in sample.fields else name] = value
         return sample
 
@@ -74,7 +74,9 @@ class Annotations:
 
 def annotate(found: Annotations, root: Shard, options: PackOptions) -> Annotations:
     volume, folder = root.volume, root.path
-    tables = [name for name in volume.entries(folder)[1] if name.lower() in TABLES]
+    top = volume.entries(folder)[1]
+    tables = [name for name in top if name.lower() in TABLES]
+    cocos = [f"{folder}/{name}" for name in top if name.lower().endswith(".coco.json")]  # as Roboflow exports it
     if len(tables) > 1 and not options.coco:
         raise InputError(f"{root.name} has both {tables[0]} and {tables[1]}. Remove the one that is out of date.")
     if options.coco:
@@ -83,8 +85,15 @@ def annotate(found: Annotations, root: Shard, options: PackOptions) -> Annotatio
     elif tables:
         path = f"{folder}/{tables[0]}"
         found = _from_table(found, root, read_table(volume.read(path), volume.display_name(path), options.label_field))
+    elif len(cocos) == 1:
+        found = _from_table(found, root, read_coco(volume.read(cocos[0]), volume.display_name(cocos[0])))
     else:
-        _add_sidecars(found, root, [file for file, _ in found.files])
+        taken = _add_sidecars(found, root, [file for file, _ in found.files])
+        if unread := [name for name in top if extension(name) in ("json", "jsonl", "csv") and name not in taken]:
+            found.doubts.append(
+                f"{root.name}/{unread[0]} is not read. If it describes the images, name it metadata.csv or "
+                "metadata.jsonl, or pass it with --coco."
+            )
     if options.masks:
         _add_masks(found, root, *locate(os.fspath(options.masks), None))
     return found

@@ -19,7 +19,7 @@ from unspool.images.colours import shown_colours
 from unspool.loading.data.samples import NO_LABEL, DatasetError, Sample
 from unspool.loading.fields.images import Screen, is_nic, read_stored
 from unspool.loading.fields.labels import Label, read_label
-from unspool.loading.pack.members import Mask, as_member, label_member, with_checked_shapes
+from unspool.loading.pack.members import GivenMask, as_member, label_member, with_checked_shapes
 from unspool.loading.pack.options import PackOptions
 from unspool.loading.pack.shrinking import shrink, shrunk_size
 from unspool.loading.runtime.prefetch import ahead
@@ -82,7 +82,9 @@ class Converter:
                     member.size = len(content)
                     archive.addfile(member, io.BytesIO(content))
                 tally.labels.append(item.label if isinstance(item.label, int) else None)
-                values = (value.content if isinstance(value, Mask) else value for value in item.sample.fields.values())
+                values = (
+                    value.content if isinstance(value, GivenMask) else value for value in item.sample.fields.values()
+                )
                 stored = (value for value in values if isinstance(value, bytes | np.ndarray))
                 tally.source_bytes += sum(len(value) if isinstance(value, bytes) else value.nbytes for value in stored)
                 tally.nic_bytes += len(item.members["nic"])

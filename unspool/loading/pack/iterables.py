@@ -20,7 +20,7 @@ from unspool.loading.data.samples import DatasetError, Sample, has_image_extensi
 from unspool.loading.fields.selection import is_mask_name
 from unspool.loading.pack.converting import Converter, Read
 from unspool.loading.pack.destination import Destination, Record, settings
-from unspool.loading.pack.members import Mask, safe_key, text_field
+from unspool.loading.pack.members import GivenMask, safe_key, text_field
 from unspool.loading.pack.options import PackOptions
 from unspool.loading.pack.packing import pack_files, progress_bar
 from unspool.loading.pack.report import Report
@@ -41,6 +41,8 @@ def pack(
     samples_per_shard: int = 1000,
     image_field: str = "image",
     label_field: str = "label",
+    masks: Location | None = None,
+    coco: Location | None = None,
     checkpoint: Location | None = None,
     device: str = "auto",
     threads: int | None = None,
@@ -59,10 +61,12 @@ def pack(
     """
     options = PackOptions(
         quality, tune, effort, max_error, keep_bands, max_side, samples_per_shard, image_field, label_field,
-        checkpoint=checkpoint, device=device, threads=core_count(8) if threads is None else threads,
+        masks, coco, checkpoint=checkpoint, device=device, threads=core_count(8) if threads is None else threads,
     )  # fmt: skip
     if isinstance(samples, str | os.PathLike):
         report = pack_files(samples, destination, options, keep_bands_is="keep_bands=True")
+    elif masks or coco:
+        raise InputError("masks and coco describe a folder of images. Give its path, or put them in the samples.")
     else:
         names = [str(name) for name in (_own_classes(samples, label_field) if classes is None else classes)]
         report = _pack_samples(samples, Destination(destination), names, options)
@@ -157,7 +161,7 @@ def _as_sample(item: Any, number: int, labels: dict[str, int], options: PackOpti
             )
             is_colour = isinstance(value, Image.Image) and len(value.getbands()) > 1
             stem = field.rpartition(".")[0] or field
-            fields["mask" if stem == "label" else stem] = Mask(np.moveaxis(ids, 2, 0) if is_colour else ids)  # type: ignore[arg-type]
+            fields["mask" if stem == "label" else stem] = GivenMask(np.moveaxis(ids, 2, 0) if is_colour else ids)  # type: ignore[arg-type]
         elif isinstance(value, str) and field == options.label_field:
             if value not in labels and not value.isdecimal():
                 raise DatasetError(

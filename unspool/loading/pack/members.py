@@ -18,7 +18,7 @@ from unspool.loading.fields.selection import is_boxes_name, is_mask_name
 from unspool.loading.fields.values import read_value
 
 
-class Mask:
+class GivenMask:
     """A mask's file or array, which is stored as `<name>.png` if a PNG can hold it, and must fit its image."""
 
     def __init__(self, content: Any) -> None:
@@ -37,7 +37,7 @@ def text_field(name: str, text: str) -> dict[str, bytes]:
 
 def as_member(name: str, value: Any) -> tuple[str, Any]:
     name = name.replace("/", "_")
-    if isinstance(value, bytes | Mask):
+    if isinstance(value, bytes | GivenMask):
         return name, value
     if isinstance(value, np.ndarray):
         np.save(file := io.BytesIO(), value, allow_pickle=False)
@@ -67,7 +67,7 @@ def with_checked_shapes(
     """The members as they are to be stored beside an image that goes from `size` to `new_size`."""
     stored, is_shrunk = {}, new_size != size
     for field, value in members.items():
-        if isinstance(value, Mask):
+        if isinstance(value, GivenMask):
             ids = read_mask(value.content, name, size, screen)
             is_png = isinstance(value.content, bytes) and value.content.startswith(b"\x89PNG")
             field, value = (

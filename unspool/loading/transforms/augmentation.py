@@ -15,13 +15,13 @@ from unspool.loading.transforms.effects import EFFECTS, WARPS, blur, warp
 from unspool.loading.transforms.operations import Draw, Interval, Parameters, TensorOperation, beside, between
 
 Amount: TypeAlias = Callable[[np.ndarray, np.ndarray], np.ndarray | float]  # from N,4 random numbers and N,2 sizes
-Pick: TypeAlias = Callable[[np.ndarray], np.ndarray]  # from random numbers to N,layers places among choices, or -1
+Pick: TypeAlias = Callable[[np.ndarray], np.ndarray]  # from random numbers to N,layers places among candidates, or -1
 _NAMES = (*WARPS, *EFFECTS)
 _PER_LAYER = 6  # random numbers: whether it applies, its filter, and four for its amount
 
 
 @dataclass
-class Choice:
+class Candidate:
     effect: str  # one of WARPS or EFFECTS, or "Identity"
     amount: Amount
     probability: float = 1.0
@@ -29,22 +29,22 @@ class Choice:
 
 @dataclass
 class Augment(TensorOperation):
-    choices: Sequence[Choice]
+    candidates: Sequence[Candidate]
     layers: int
-    pick: Pick  # is given as many numbers as there are choices and layers
+    pick: Pick  # is given as many numbers as there are candidates and layers
     filters: tuple[str, ...] = ("nearest",)  # of warps, each of which gets one
     fill: tuple[int, ...] = (0, 0, 0)
 
     def choose(self, sizes: np.ndarray, draw: Draw) -> tuple[Parameters, np.ndarray]:
-        random = draw((_PER_LAYER + 1) * self.layers + len(self.choices))
+        random = draw((_PER_LAYER + 1) * self.layers + len(self.candidates))
         picks = self.pick(random[:, _PER_LAYER * self.layers :])
         random = random[:, : _PER_LAYER * self.layers].reshape(len(sizes), self.layers, _PER_LAYER)
         effects, values = np.full(picks.shape, -1), np.zeros(picks.shape)
-        for number, choice in enumerate(self.choices):
-            places = np.nonzero((picks == number) & (random[:, :, 0] < choice.probability))
-            if choice.effect != "Identity" and places[0].size:
-                effects[places] = _NAMES.index(choice.effect)
-                values[places] = choice.amount(random[places][:, 2:], sizes[places[0]])
+        for number, candidate in enumerate(self.candidates):
+            places = np.nonzero((picks == number) & (random[:, :, 0] < candidate.probability))
+            if candidate.effect != "Identity" and places[0].size:
+                effects[places] = _NAMES.index(candidate.effect)
+                values[places] = candidate.amount(random[places][:, 2:], sizes[places[0]])
         filters = (random[:, :, 1] * len(self.filters)).astype(int)
         return {"effect": effects, "value": values, "filter": filters}, sizes
 
@@ -75,7 +75,7 @@ class AugMix(Augment):
     width: int = 3
 
     def choose(self, sizes: np.ndarray, draw: Draw) -> tuple[Parameters, np.ndarray]:
-        count = (_PER_LAYER + 1) * self.layers + len(self.choices)
+        count = (_PER_LAYER + 1) * self.layers + len(self.candidates)
         random = draw(count + self.width + 1)
         shares = -np.log1p(-random[:, count:-1]) + 1e-12  # normalized, these are Dirichlet's with alpha 1
         weights = shares / shares.sum(1, keepdims=True) * random[:, -1:]
@@ -91,7 +91,7 @@ class AugMix(Augment):
 
 
 def always(effect: str, value: float = 0.0) -> Augment:
-    return Augment([Choice(effect, lambda *_: value)], 1, lambda random: np.zeros((len(random), 1), int))
+    return Augment([Candidate(effect, lambda *_: value)], 1, lambda random: np.zeros((len(random), 1), int))
 
 
 @dataclass

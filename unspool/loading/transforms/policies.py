@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from unspool.loading.transforms.augmentation import Augment, AugMix, Choice, Pick
+from unspool.loading.transforms.augmentation import Augment, AugMix, Candidate, Pick
 from unspool.loading.transforms.effects import EFFECTS, WARPS
 
 _BLENDS = ("Brightness", "Color", "Contrast", "Sharpness")
@@ -14,8 +14,8 @@ _RAND_AUGMENT_EFFECTS = ("Identity", *WARPS, *_BLENDS, "Posterize", "Solarize", 
 _TIMM_VARIANTS = ("Increasing", "Original", "Rel", "Rand")
 
 
-def _independently(choices: int, layers: int, random: np.ndarray) -> np.ndarray:
-    return (random[:, :layers] * choices).astype(int)
+def _independently(candidates: int, layers: int, random: np.ndarray) -> np.ndarray:
+    return (random[:, :layers] * candidates).astype(int)
 
 
 def _without_replacement(weights: np.ndarray, layers: int, random: np.ndarray) -> np.ndarray:
@@ -23,12 +23,12 @@ def _without_replacement(weights: np.ndarray, layers: int, random: np.ndarray) -
     return np.argsort(waits, 1)[:, :layers]
 
 
-def _sub_policies(policies: Sequence[Sequence[Choice]]) -> tuple[list[Choice], int, Pick]:
+def _sub_policies(policies: Sequence[Sequence[Candidate]]) -> tuple[list[Candidate], int, Pick]:
     lengths = np.array(list(map(len, policies)))
     layers = np.arange(lengths.max())
     table = np.where(layers < lengths[:, None], (np.cumsum(lengths) - lengths)[:, None] + layers, -1)
-    choices = [choice for policy in policies for choice in policy]
-    return choices, len(layers), lambda random: table[(random[:, 0] * len(table)).astype(int)]
+    candidates = [candidate for policy in policies for candidate in policy]
+    return candidates, len(layers), lambda random: table[(random[:, 0] * len(table)).astype(int)]
 
 
 def _signs(random: np.ndarray) -> np.ndarray:
@@ -36,18 +36,20 @@ def _signs(random: np.ndarray) -> np.ndarray:
 
 
 def from_torchvision(transform: Any, interpolation: str, fill: tuple[int, ...]) -> Augment:
-    def choice(effect: str, bins: int, magnitude: int | None, probability: float = 1.0) -> Choice:
-        return Choice(effect, partial(_torchvision_amount, effect, bins, magnitude), probability)
+    def candidate(effect: str, bins: int, magnitude: int | None, probability: float = 1.0) -> Candidate:
+        return Candidate(effect, partial(_torchvision_amount, effect, bins, magnitude), probability)
 
     if type(transform).__name__ == "AutoAugment":
         from torchvision.transforms import AutoAugment  # v2 keeps the same policies private
 
         policies = getattr(transform, "policies", None) or AutoAugment(transform.policy).policies
-        chosen = [[choice(effect, 10, level or 0, chance) for effect, chance, level in policy] for policy in policies]
+        chosen = [
+            [candidate(effect, 10, level or 0, chance) for effect, chance, level in policy] for policy in policies
+        ]
         return Augment(*_sub_policies(chosen), (interpolation,), fill)
     layers, magnitude = getattr(transform, "num_ops", 1), getattr(transform, "magnitude", None)
-    choices = [choice(effect, transform.num_magnitude_bins, magnitude) for effect in _RAND_AUGMENT_EFFECTS]
-    return Augment(choices, layers, partial(_independently, len(choices), layers), (interpolation,), fill)
+    candidates = [candidate(effect, transform.num_magnitude_bins, magnitude) for effect in _RAND_AUGMENT_EFFECTS]
+    return Augment(candidates, layers, partial(_independently, len(candidates), layers), (interpolation,), fill)
 
 
 def _torchvision_amount(
@@ -82,28 +84,30 @@ def timm_effect(operation: Any) -> str | None:
 
 
 def from_timm(transform: Any, filters: tuple[str, ...], fill: tuple[int, ...]) -> Augment:
-    def choice(operation: Any) -> Choice:
-        return Choice(timm_effect(operation) or "", partial(_timm_amount, operation), operation.prob)
+    def candidate(operation: Any) -> Candidate:
+        return Candidate(timm_effect(operation) or "", partial(_timm_amount, operation), operation.prob)
 
     if hasattr(transform, "policy"):
-        return Augment(*_sub_policies([list(map(choice, policy)) for policy in transform.policy]), filters, fill)
-    choices = list(map(choice, transform.ops))
+        return Augment(*_sub_policies([list(map(candidate, policy)) for policy in transform.policy]), filters, fill)
+    candidates = list(map(candidate, transform.ops))
     if hasattr(transform, "width"):
         layers = transform.width * (transform.depth if transform.depth > 0 else 3)
-        pick = partial(_mixed_chains, len(choices), transform.width, transform.depth)
-        return AugMix(choices, layers, pick, filters, fill, transform.width)
+        pick = partial(_mixed_chains, len(candidates), transform.width, transform.depth)
+        return AugMix(candidates, layers, pick, filters, fill, transform.width)
     layers, weights = transform.num_layers, transform.choice_weights
     pick = (
-        partial(_independently, len(choices)) if weights is None else partial(_without_replacement, np.array(weights))
+        partial(_independently, len(candidates))
+        if weights is None
+        else partial(_without_replacement, np.array(weights))
     )
-    return Augment(choices, layers, partial(pick, layers), filters, fill)
+    return Augment(candidates, layers, partial(pick, layers), filters, fill)
 
 
-def _mixed_chains(choices: int, width: int, depth: int, random: np.ndarray) -> np.ndarray:
+def _mixed_chains(candidates: int, width: int, depth: int, random: np.ndarray) -> np.ndarray:
     """A depth that is not positive is drawn from 1 to 3, for each chain."""
     if depth > 0:
-        return _independently(choices, width * depth, random)
-    scaled = random[:, : 3 * width].reshape(-1, width, 3) * choices
+        return _independently(candidates, width * depth, random)
+    scaled = random[:, : 3 * width].reshape(-1, width, 3) * candidates
     depths = 1 + (scaled[:, :, :1] % 1 * 3).astype(int)  # the fraction is independent of the whole part
     return np.where(np.arange(3) < depths, scaled.astype(int), -1).reshape(len(random), -1)
 
