@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from unspool.loading.runtime.shared_codec import shared_codec
+from unspool.loading.fields.shared_codec import shared_codec
 
 
 @pytest.fixture(scope="session")

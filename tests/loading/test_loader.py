@@ -26,7 +26,7 @@ from unspool import InputError
 from unspool.codec import read_header
 from unspool.common.devices import to_host
 from unspool.dali import neural_codec
-from unspool.loading.runtime.shared_codec import shared_codec
+from unspool.loading.fields.shared_codec import shared_codec
 from unspool.torch import Loader, is_image_file, load_image
 
 AUGMENT = transforms.Compose(

@@ -19,8 +19,8 @@ from unspool.images import LossNotice, rgb8_losses
 from unspool.images.colours import LUMA_WEIGHTS, colour_losses, shown_colours
 from unspool.loading.data.catalog import Location
 from unspool.loading.fields.images import refuse_stack
+from unspool.loading.fields.shared_codec import shared_codec
 from unspool.loading.runtime.cuda_streams import side_stream
-from unspool.loading.runtime.shared_codec import shared_codec
 
 # BT.601 with studio range, as DALI has it: rows are Y, Cb and Cr, and the last column is the offset.
 _YCBCR = np.array([[65.481, 128.553, 24.966, 16], [-37.797, -74.203, 112, 128], [112, -93.786, -18.214, 128]]) / 255

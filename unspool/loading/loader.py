@@ -5,8 +5,9 @@ keeps them, and leaves the making of batches to `runtime.producer`.
 """
 
 import multiprocessing
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
@@ -21,9 +22,9 @@ from unspool.loading.data.samples import DatasetError
 from unspool.loading.data.shards import Census
 from unspool.loading.fields.images import PixelType, Screen
 from unspool.loading.fields.selection import Fields, Selection
-from unspool.loading.options import ReadOptions, choose_rank
 from unspool.loading.order.batches import BatchReader
 from unspool.loading.order.epochs import Epoch, Numbering
+from unspool.loading.order.options import ReadOptions, choose_rank
 from unspool.loading.order.samplers import Draws
 from unspool.loading.order.schedule import whole_number
 from unspool.loading.order.state import StateFormat
@@ -145,7 +146,7 @@ class Loader:
     @property
     def sampler(self) -> "_Sampler":
         """Has `set_epoch`, which Lightning and scripts written for `DistributedSampler` call, and `len`."""
-        return _Sampler(self)
+        return _Sampler(self.set_epoch, len(self._options.share(self._total())))
 
     @property
     def epoch(self) -> int:
@@ -261,13 +262,13 @@ class Loader:
         self._dataset.cache.close()
 
 
+@dataclass
 class _Sampler:
-    def __init__(self, loader: Loader) -> None:
-        self.set_epoch, self._loader = loader.set_epoch, loader
+    set_epoch: Callable[[int], None]
+    samples: int  # this rank's, in an epoch
 
     def __len__(self) -> int:
-        """This rank's samples in an epoch."""
-        return len(self._loader._options.share(self._loader._total()))
+        return self.samples
 
 
 def _choose_device(device: str | torch.device) -> torch.device:

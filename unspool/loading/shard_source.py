@@ -11,9 +11,9 @@ from unspool.loading.data.catalog import Location, Locations
 from unspool.loading.data.samples import LABEL_FIELDS, Sample, has_image_extension
 from unspool.loading.fields.images import Screen
 from unspool.loading.fields.labels import LabelReader
-from unspool.loading.options import ReadOptions, choose_rank
 from unspool.loading.order.batches import BatchReader
 from unspool.loading.order.epochs import Epoch
+from unspool.loading.order.options import ReadOptions, choose_rank
 from unspool.loading.order.passes import Passes
 from unspool.loading.order.schedule import whole_number
 from unspool.loading.order.state import StateFormat

@@ -19,8 +19,8 @@ from unspool.loading.data.shards import FolderShard
 from unspool.loading.fields.images import Screen, Screened
 from unspool.loading.fields.labels import LabelReader
 from unspool.loading.fields.selection import Fields, Selection
+from unspool.loading.fields.shared_codec import shared_codec
 from unspool.loading.order.epochs import Numbering
-from unspool.loading.runtime.shared_codec import shared_codec
 from unspool.loading.transforms.callables import as_torchvision_takes_it
 
 _LOAD_IMAGE_NOTICE = LossNotice("Use Loader or PackedDataset with keep_bands=True to keep them.")

@@ -9,8 +9,8 @@ from PIL import Image, ImageOps
 
 from unspool.common.errors import InputError
 from unspool.loading.fields.images import Screen, is_nic, read_stored
+from unspool.loading.fields.shared_codec import shared_codec
 from unspool.loading.fields.values import is_npy, read_npy
-from unspool.loading.runtime.shared_codec import shared_codec
 
 _MODES_OF_IDS = ("1", "P", "L", "I")  # whose values are not the colours that a viewer shows, or need not be
 

@@ -8,8 +8,8 @@ from unspool.common.errors import InputError
 from unspool.loading.data.catalog import Locations, find_shards
 from unspool.loading.data.dataset import Dataset
 from unspool.loading.data.samples import DatasetError, Sample
-from unspool.loading.options import ReadOptions
 from unspool.loading.order.epochs import Epoch, SamplerOrder, WindowOrder
+from unspool.loading.order.options import ReadOptions
 
 T = TypeVar("T")
 Refused: TypeAlias = dict[int, str]  # why a decoder refused the samples at these positions

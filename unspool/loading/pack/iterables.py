@@ -18,13 +18,13 @@ from unspool.common.sources import source_bytes
 from unspool.loading.data.catalog import Location
 from unspool.loading.data.samples import DatasetError, Sample, has_image_extension
 from unspool.loading.fields.selection import is_mask_name
+from unspool.loading.fields.shared_codec import shared_codec
 from unspool.loading.pack.converting import Converter, Read
 from unspool.loading.pack.destination import Destination, Record, settings
 from unspool.loading.pack.members import GivenMask, safe_key, text_field
 from unspool.loading.pack.options import PackOptions
 from unspool.loading.pack.packing import pack_files, progress_bar
 from unspool.loading.pack.report import Report
-from unspool.loading.runtime.shared_codec import shared_codec
 
 
 def pack(

@@ -25,6 +25,7 @@ from unspool.loading.data.catalog import Catalog, Location, find_shards
 from unspool.loading.data.dataset import Dataset, digest
 from unspool.loading.data.samples import Sample
 from unspool.loading.data.shards import FolderShard, Shard, TarShard
+from unspool.loading.fields.shared_codec import shared_codec
 from unspool.loading.order.seeding import permutation
 from unspool.loading.pack.annotations import AnnotatedShard, Annotations, annotate
 from unspool.loading.pack.converting import Converter, Read
@@ -33,7 +34,6 @@ from unspool.loading.pack.members import safe_key
 from unspool.loading.pack.options import PackOptions
 from unspool.loading.pack.parquet import find_parquet
 from unspool.loading.pack.report import Report
-from unspool.loading.runtime.shared_codec import shared_codec
 
 
 def pack_files(source: Location, location: Location, options: PackOptions, *, keep_bands_is: str) -> Report:

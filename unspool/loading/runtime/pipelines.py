@@ -18,6 +18,7 @@ from unspool.common.devices import Array, Device, array_module
 from unspool.common.errors import InputError
 from unspool.images import to_rgb8
 from unspool.loading.data.catalog import Location
+from unspool.loading.fields.shared_codec import shared_codec
 from unspool.loading.order.batches import Refused
 from unspool.loading.runtime.cuda_streams import side_stream
 from unspool.loading.runtime.preparation import (
@@ -28,9 +29,8 @@ from unspool.loading.runtime.preparation import (
     PreparedBatch,
     crops_while_decoding,
 )
-from unspool.loading.runtime.shared_codec import shared_codec
 from unspool.loading.transforms.operations import DaliOperation, TensorOperation, beside, rows_of
-from unspool.loading.transforms.views import Choices, View
+from unspool.loading.transforms.views import Decisions, View
 
 HARDWARE_DECODER_LOAD = 0.9
 Images: TypeAlias = torch.Tensor | list[torch.Tensor]  # N,C,H,W, or a C,H,W for each where their sizes differ
@@ -60,17 +60,17 @@ class Pipelines:
 
     def run(self, batch: PreparedBatch) -> list[Images]:
         """Each view's images, made on PyTorch's current stream."""
-        choices = [view.choices for view in batch.views]
+        decisions = [view.decisions for view in batch.views]
         with nullcontext() if self._gpu is None else side_stream(self._gpu):
-            decoded = [self._run_group(group, choices) for group in batch.groups]
+            decoded = [self._run_group(group, decisions) for group in batch.groups]
             order = np.concatenate([group.rows for group in batch.groups]).argsort().tolist()
             return [
-                self._finish_view(view, _merged(parts, order), choices)
+                self._finish_view(view, _merged(parts, order), decisions)
                 for view, parts in enumerate(zip(*decoded, strict=True))
             ]
 
-    def _run_group(self, group: Group, choices: list[Choices]) -> list[Images]:
-        inputs = _inputs(self._first, choices, group.rows)
+    def _run_group(self, group: Group, decisions: list[Decisions]) -> list[Images]:
+        inputs = _inputs(self._first, decisions, group.rows)
         if isinstance(group, FileGroup):
             if group.regions is not None:
                 inputs |= {"start": group.regions[:, :2].copy(), "shape": group.regions[:, 2:].copy()}
@@ -80,18 +80,18 @@ class Pipelines:
         assert isinstance(group, NicGroup)
         return self._run_dali(self._first, self._decode_nic(group), inputs)
 
-    def _finish_view(self, view: int, images: Images, choices: list[Choices]) -> Images:
+    def _finish_view(self, view: int, images: Images, decisions: list[Decisions]) -> Images:
         for run, numbers in enumerate(self._segments[view][1:]):
             if run % 2:
                 segments = ((view, tuple(numbers)),)
                 pixels = _each(images, lambda tensor: tensor.movedim(-3, -1).contiguous())
                 self._wait_for_pytorch()
-                (images,) = self._run_dali(segments, list(pixels), _inputs(segments, choices, np.arange(len(images))))
+                (images,) = self._run_dali(segments, list(pixels), _inputs(segments, decisions, np.arange(len(images))))
                 continue
             for number in numbers:
                 operation = self._views[view].operations[number]
                 assert isinstance(operation, TensorOperation)
-                images = _run_pytorch(operation, images, choices[view], number)
+                images = _run_pytorch(operation, images, decisions[view], number)
         dtype = self._views[view].dtype
         return _each(images, lambda tensor: tensor.to(dtype or tensor.dtype).contiguous())
 
@@ -178,17 +178,17 @@ def _parameter(view: int, number: int, name: str) -> DataNode:
     return fn.external_source(name=f"{view}.{number}.{name}")
 
 
-def _inputs(segments: _Segments, choices: list[Choices], rows: np.ndarray) -> dict[str, np.ndarray]:
+def _inputs(segments: _Segments, decisions: list[Decisions], rows: np.ndarray) -> dict[str, np.ndarray]:
     return {
         f"{view}.{number}.{name}": np.ascontiguousarray(values[rows])
         for view, numbers in segments
         for number in numbers
-        for name, values in choices[view].parameters[number].items()
+        for name, values in decisions[view].parameters[number].items()
     }
 
 
-def _run_pytorch(operation: TensorOperation, images: Images, choices: Choices, number: int) -> Images:
-    chosen, sizes = choices.parameters[number], np.hstack(choices.sizes[number : number + 2])
+def _run_pytorch(operation: TensorOperation, images: Images, decisions: Decisions, number: int) -> Images:
+    chosen, sizes = decisions.parameters[number], np.hstack(decisions.sizes[number : number + 2])
     active = np.flatnonzero(chosen.get("active", np.ones(len(sizes), bool)))
     if isinstance(images, torch.Tensor) and (sizes == sizes[0]).all():
         if len(active) == len(images):

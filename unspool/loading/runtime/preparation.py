@@ -20,7 +20,7 @@ from unspool.loading.order.batches import BatchReader, Refused
 from unspool.loading.order.epochs import Epoch
 from unspool.loading.order.seeding import integers
 from unspool.loading.transforms.callables import run_callables
-from unspool.loading.transforms.views import Choices, View
+from unspool.loading.transforms.views import Decisions, View
 
 
 @dataclass
@@ -53,7 +53,7 @@ class PixelGroup(Group):
 
 @dataclass
 class PreparedView:
-    choices: Choices
+    decisions: Decisions
     shapes: dict[str, list[np.ndarray]]  # each sample's masks and boxes, after the operations
     seeds: list[int]  # for the callables
 
@@ -112,7 +112,7 @@ class Preparer:
             prepared.losses = {loss: name for kind, name in kinds.items() for loss in rgb8_losses(*kind)}
         regions = None
         if crops_while_decoding(self._views):
-            area = prepared.views[0].choices.parameters[0]
+            area = prepared.views[0].decisions.parameters[0]
             regions = np.hstack([area["start"], area["shape"]])
         is_nic = np.array([item.image.kind == "nic" for item in items])
         if (rows := np.flatnonzero(~is_nic)).size:
@@ -146,15 +146,17 @@ class Preparer:
     def _choose(self, number: int, items: list[_Checked], epoch: int, positions: np.ndarray) -> PreparedView:
         view, key = self._views[number], (self._reader.options.seed, epoch, f"view {number}" if number else "transform")
         sizes = np.array([(item.image.height, item.image.width) for item in items], np.int64)
-        choices = view.choose(sizes, positions, key, [item.name for item in items])
+        decisions = view.choose(sizes, positions, key, [item.name for item in items])
         moves = dict.fromkeys(self._selection.masks, view.move_mask) | dict.fromkeys(
             self._selection.boxes, view.move_boxes
         )
         shapes = {
-            name: [move(item.values[name], choices, row) for row, item in enumerate(items)]
+            name: [move(item.values[name], decisions, row) for row, item in enumerate(items)]
             for name, move in moves.items()
         }
-        return PreparedView(choices, shapes, integers(positions, *key, "callables").tolist() if view.callables else [])
+        return PreparedView(
+            decisions, shapes, integers(positions, *key, "callables").tolist() if view.callables else []
+        )
 
     def _plan_decoding(self, items: list[_Checked], regions: np.ndarray | None, rows: np.ndarray) -> list[Routed]:
         files, names = [items[row].image.content for row in rows], [items[row].name for row in rows]

@@ -30,7 +30,7 @@ class Finished(NamedTuple):
     losses: dict[str, str]
 
 
-class _Decoded(NamedTuple):
+class _OnDevice(NamedTuple):
     prepared: PreparedBatch
     images: list[Images]  # of each view
 
@@ -51,21 +51,21 @@ class Producer:
         with closing(read), closing(made):
             for _, future in made:
                 batch = future.result()
-                batch = self._finish(batch) if isinstance(batch, _Decoded) else batch
+                batch = self._finish(batch) if isinstance(batch, _OnDevice) else batch
                 if self._stream:
                     stream = torch.cuda.current_stream(self._device)
                     for tensor in _tensors(batch.views):
                         tensor.record_stream(stream)
                 yield batch
 
-    def _make(self, epoch: Epoch, number: int, prepared: Future[PreparedBatch]) -> Finished | _Decoded:
+    def _make(self, epoch: Epoch, number: int, prepared: Future[PreparedBatch]) -> Finished | _OnDevice:
         decoded = self._decode_readable(epoch, number, prepared)
         # Callables draw from the global generators. In this process, only the user's own thread can borrow those.
         if not self._worker_count and any(view.seeds for view in decoded.prepared.views):
             return decoded
         return self._finish(decoded)
 
-    def _decode_readable(self, epoch: Epoch, number: int, prepared: Future[PreparedBatch]) -> _Decoded:
+    def _decode_readable(self, epoch: Epoch, number: int, prepared: Future[PreparedBatch]) -> _OnDevice:
         with suppress(DecoderError):
             return self._decode(prepared.result())
         refused: Refused = {}
@@ -77,14 +77,14 @@ class Producer:
                     raise
                 refused |= error.refused
 
-    def _decode(self, prepared: PreparedBatch) -> _Decoded:
+    def _decode(self, prepared: PreparedBatch) -> _OnDevice:
         with self._on_own_stream():
-            return _Decoded(prepared, self._pipelines.run(prepared) if prepared.groups else [])
+            return _OnDevice(prepared, self._pipelines.run(prepared) if prepared.groups else [])
 
     def _on_own_stream(self) -> AbstractContextManager[object]:
         return torch.cuda.stream(self._stream) if self._stream else nullcontext()
 
-    def _finish(self, decoded: _Decoded) -> Finished:
+    def _finish(self, decoded: _OnDevice) -> Finished:
         prepared, views = decoded.prepared, []
         with self._on_own_stream():
             for number, (view, images) in enumerate(zip(prepared.views, decoded.images, strict=True)):

@@ -23,7 +23,7 @@ class Chance(NamedTuple):
     high: float
 
 
-class Choices(NamedTuple):
+class Decisions(NamedTuple):
     parameters: list[Parameters]  # of each operation
     sizes: list[np.ndarray]  # before each operation, and at the end
 
@@ -55,8 +55,8 @@ class View:
 
     def choose(
         self, sizes: np.ndarray, positions: np.ndarray, key: tuple[int | str, ...], names: Sequence[str]
-    ) -> Choices:
-        choices = Choices([], [sizes])
+    ) -> Decisions:
+        decisions = Decisions([], [sizes])
         for number, (operation, chances) in enumerate(zip(self.operations, self.chances, strict=True)):
             chosen, after = operation.choose(sizes, partial(_draw, positions, (*key, number)))
             idle = np.zeros(len(sizes), bool)
@@ -74,23 +74,23 @@ class View:
                     f"{names[row]} is {sizes[row, 0]} high and {sizes[row, 1]} wide where a crop needs more. "
                     "Put Resize before it, or set pad_if_needed."
                 )
-            choices.parameters.append(chosen)
-            choices.sizes.append(sizes := after)
-        return choices
+            decisions.parameters.append(chosen)
+            decisions.sizes.append(sizes := after)
+        return decisions
 
     def _geometry(self) -> Iterator[tuple[int, Geometry]]:
         for number, operation in enumerate(self.operations):
             if isinstance(geometry := operation.geometry if isinstance(operation, Gather) else operation, Geometry):
                 yield number, geometry
 
-    def move_mask(self, mask: np.ndarray, choices: Choices, row: int) -> np.ndarray:
+    def move_mask(self, mask: np.ndarray, decisions: Decisions, row: int) -> np.ndarray:
         for number, geometry in self._geometry():
-            mask = geometry.move_mask(mask, rows_of(choices.parameters[number], row))
+            mask = geometry.move_mask(mask, rows_of(decisions.parameters[number], row))
         return mask
 
-    def move_boxes(self, boxes: np.ndarray, choices: Choices, row: int) -> np.ndarray:
+    def move_boxes(self, boxes: np.ndarray, decisions: Decisions, row: int) -> np.ndarray:
         for number, geometry in self._geometry():
-            boxes = geometry.move_boxes(boxes, choices.sizes[number][row], rows_of(choices.parameters[number], row))
+            boxes = geometry.move_boxes(boxes, decisions.sizes[number][row], rows_of(decisions.parameters[number], row))
         return boxes
 
 
