@@ -6,7 +6,6 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import rasterio
 import tifffile
 from PIL import Image, ImageCms
 
@@ -78,6 +77,7 @@ def test_mistakes_change_nothing(unspool, tmp_path, arguments, message):
 
 @METHODS
 def test_a_geotiff_keeps_its_place_and_nodata(unspool, method):
+    rasterio = pytest.importorskip("rasterio")
     image = measured((60, 80, 4)) + 100
     image[20:30, 40:] = 0
     place = {"crs": "EPSG:32633", "transform": rasterio.Affine(10, 0, 500_000, 0, -10, 4_000_000), "nodata": 0}
