@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 import unspool
 from tests.tiff.files import noise, read, tiff
 from unspool.common.devices import to_host
-from unspool.tiff.streaming_copy import streaming_copy
+from unspool.common.streaming_copy import streaming_copy
 
 
 @pytest.mark.gpu

@@ -1,11 +1,13 @@
 """The codec with its seams showing, for the loader and the server, which run the stages of decoding apart."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
-from unspool.codec.batches import Regions, Routed, plan_together
+from unspool.codec.batches import Pages, Regions, Routed, plan_batch, plan_together
 from unspool.codec.codec import Codec
+from unspool.codec.exact.plan import ExactPlan
 from unspool.codec.format.bitstream import LATENT_PIXELS, parse
 from unspool.codec.learned.backend import check_streams
 from unspool.codec.learned.planning.canvas import Page
@@ -13,7 +15,35 @@ from unspool.codec.learned.planning.plan import CANVAS_COLUMNS, Plan
 from unspool.codec.nodata import mask_of
 from unspool.common.devices import Array
 from unspool.common.errors import InputError
-from unspool.common.sources import Source, check_region, source_name
+from unspool.common.sources import Source, changed, check_region, source_name
+
+
+def decodes_into_tensors(codec: Codec) -> bool:
+    return hasattr(codec._backends.exact(), "decode_into")
+
+
+def decode_into_tensors(
+    codec: Codec,
+    sources: Sequence[Source],
+    regions: Regions,
+    names: Sequence[str],
+    pages: Pages,
+    targets: Sequence[Array],
+    terms: Sequence[np.ndarray],
+) -> None:
+    """Decode exact files straight to float32 C,H,W targets, as sample * gain + offset with [bands, 2] `terms`."""
+    routed = next(plan_batch(codec.checkpoint, sources, regions, names, codec.device, pages=pages))
+    shapes = dict(zip(routed.places, routed.plan.images, strict=True)) if isinstance(routed.plan, ExactPlan) else {}
+    for place, (target, name) in enumerate(zip(targets, names, strict=True)):
+        if (
+            place not in shapes
+            or (*shapes[place][0], 1)[:3] != (*target.shape[1:], len(target))
+            or len(shapes[place][0]) > 3
+        ):
+            raise changed(name)
+    coder: Any = codec._backends.exact()
+    with codec._backends.selected():
+        coder.decode_into(routed.plan, targets, terms)
 
 
 class StagedCodec(Codec):

@@ -1,7 +1,8 @@
 """`read_images`: files of any formats, sizes and depths, as one tensor that a model takes.
 
-The headers decide everything first. TIFFs that need no resizing are then decoded straight into the result. The other
-files are decoded in their own types, a few hundred megabytes at a time, and resized from there.
+The headers decide everything first. TIFFs that need no resizing are then decoded straight into the result, and on
+the GPU so are exact `.nic` files. The others are decoded in their own types, a few hundred megabytes at a time, and
+resized from there.
 """
 
 import math
@@ -18,7 +19,7 @@ from unspool.common.sizes import Size, check_size, resized
 from unspool.common.sources import Region, Source, check_region
 from unspool.common.tensors import check_normalization, check_sources, check_white_level, empty_result, memory_reported
 from unspool.images.band_choice import BandChoice, Bands, check_bands, choose_bands
-from unspool.images.batch_sources import Files, decode_files, describe_files
+from unspool.images.batch_sources import Files, decode_exactly_into, decode_files, describe_files
 from unspool.images.colours import LossNotice, colour_losses, shown_colours
 from unspool.images.resizing import Resizing, resize_into
 from unspool.tiff import engine
@@ -56,8 +57,7 @@ class _Reading:
 
     @property
     def is_only_decoded(self) -> bool:
-        takes_every_band = self.bands == (None, tuple(range(self.files.shape[2])))
-        return self.files.decoder == "tiff" and takes_every_band and self.size == self.region[2:]
+        return self.bands == (None, tuple(range(self.files.shape[2]))) and self.size == self.region[2:]
 
 
 def read_images(
@@ -111,14 +111,17 @@ def read_images(
         tasks = []
         for reading in readings:
             files = reading.files
-            if reading.is_only_decoded and isinstance(files.source, Layout):
+            if reading.is_only_decoded and files.decoder == "tiff" and isinstance(files.source, Layout):
                 terms = coefficients(files.source, files.white_level(white_level), means, stds)
                 target = result[files.first : files.first + files.count]
                 tasks += shown_tasks(files.source, reading.region, target, terms, place)
         if tasks:
             run_tasks(tasks, place)
         normalization = np.array([np.broadcast_to(values, shape[1]) for values in (means, stds)])
-        for lot in _in_lots([reading for reading in readings if not reading.is_only_decoded]):
+        rest = [reading for reading in readings if not (reading.is_only_decoded and reading.files.decoder == "tiff")]
+        if kind == "float32":
+            rest = _decode_exact_files(rest, result, white_level, normalization, place, codec)
+        for lot in _in_lots(rest):
             resize_into(result, list(_decoded(lot, white_level, normalization, place, codec)))
     return result
 
@@ -215,6 +218,25 @@ def _tell_losses(readings: list[_Reading]) -> None:
     for reading in readings:
         if reading.bands.blend:
             notice.tell(colour_losses(reading.files.meaning, reading.files.shape[2]), "a file given to read_images")
+
+
+def _decode_exact_files(
+    readings: list[_Reading],
+    result: Array,
+    white_level: float | None,
+    normalization: np.ndarray,
+    device: Device,
+    codec: "Codec | None",
+) -> list[_Reading]:
+    """Decode those that need no resizing straight into the result, where the device can, and return the others."""
+    exact = [reading for reading in readings if reading.files.is_exact and reading.is_only_decoded]
+    mean, deviation = normalization.astype(float)
+    whites = [reading.files.terms(white_level)[2] for reading in exact]
+    terms = [np.array([1 / (white * deviation), -mean / deviation]).T for white in whites]
+    wanted, targets = [(each.files, each.region) for each in exact], [result[each.files.first] for each in exact]
+    if exact and decode_exactly_into(wanted, targets, terms, device, codec):
+        return [reading for reading in readings if not (reading.files.is_exact and reading.is_only_decoded)]
+    return readings
 
 
 def _in_lots(readings: list[_Reading]) -> Iterator[list[_Reading]]:

@@ -42,6 +42,7 @@ class Files:
     dtype: np.dtype
     meaning: BandMeaning
     page: int | None = None
+    is_exact: bool = False
 
     @property
     def count(self) -> int:
@@ -136,7 +137,9 @@ def _other(place: int, source: Source, file: FileBytes, page: int | None, level:
             if header.pages > 1 and page is None:
                 raise SeveralPagesError(name, header.pages)
             shape, page = (header.height, header.width, header.bands), page or (0 if header.is_stack else None)
-            return Files(place, name, source, "codec", shape, header.dtype, header.meaning, page)
+            return Files(
+                place, name, source, "codec", shape, header.dtype, header.meaning, page, header.method == "exact"
+            )
     if page == "all":
         raise InputError(f"{name}: page is 'all'; give a whole number from 0.")
     image = describe_image(source, name, page)
@@ -155,7 +158,7 @@ def _decode_on_host(file: Files, region: Region, images: list[Array], number: in
 
 
 def _decode_coded(wanted: Sequence[tuple[Files, Region]], device: Device, codec: "Codec | None") -> list[Array]:
-    codec = codec or _shipped_codec(device, array_module(device).cuda.runtime.getDevice() if device == "gpu" else 0)
+    codec = _codec_for(device, codec)
     sources, names, pages = ([getattr(files, key) for files, _ in wanted] for key in ("source", "name", "page"))
     regions = [None if region[2:] == files.shape[:2] else region for files, region in wanted]
     images = codec.decode_batch(sources, regions, names, pages=pages)
@@ -163,6 +166,28 @@ def _decode_coded(wanted: Sequence[tuple[Files, Region]], device: Device, codec:
         if (image.size, image.shape[:2]) != (region[2] * region[3] * files.shape[2], region[2:]):
             raise changed(files.name)
     return images
+
+
+def decode_exactly_into(
+    wanted: Sequence[tuple[Files, Region]],
+    targets: Sequence[Array],
+    terms: Sequence[np.ndarray],
+    device: Device,
+    codec: "Codec | None",
+) -> bool:
+    """Decode exact files straight into their float32 places in the result, or return False if the device cannot."""
+    from unspool.codec.staged import decode_into_tensors, decodes_into_tensors
+
+    codec = _codec_for(device, codec)
+    if codec.device != device or not decodes_into_tensors(codec):
+        return False
+    sources, names, pages = ([getattr(files, key) for files, _ in wanted] for key in ("source", "name", "page"))
+    decode_into_tensors(codec, sources, [region for _, region in wanted], names, pages, targets, terms)
+    return True
+
+
+def _codec_for(device: Device, given: "Codec | None") -> "Codec":
+    return given or _shipped_codec(device, array_module(device).cuda.runtime.getDevice() if device == "gpu" else 0)
 
 
 @per_process

@@ -5,7 +5,7 @@ import numpy as np
 
 from tests.codec.exact.hostile import hostile
 from tests.codec.exact.images import largest_error, measured
-from unspool import Codec, InputError
+from unspool import Codec, InputError, read_images
 
 
 def main():
@@ -19,6 +19,7 @@ def main():
         region = (top, left, len(image) - top, image.shape[1] - left)
         whole, corner = codec.decode_batch([file, file], [None, region])
         assert largest_error(whole, image) == largest_error(corner, image[top:, left:]) == 0
+        assert read_images([file], bands="all", region=region, codec=codec).shape[2:] == region[2:]
     refused = 0
     for seed in range(36):
         try:

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.codec.exact.images import largest_error, measured
-from unspool import InputError
+from unspool import InputError, read_images
 from unspool.codec import read_header
 from unspool.codec.format.bitstream import parse
 from unspool.common.devices import to_host
@@ -66,6 +66,21 @@ def test_shapes_and_regions(codec, cpu, shape):
     regions = [(0, 0, *shape[:2]), *((*first, *(last - first + 1)) for first, last in corners)]
     for decoded, (top, left, height, width) in zip(codec.decode_batch([data] * 5, regions), regions, strict=True):
         assert largest_error(decoded, image[top : top + height, left : left + width]) == 0
+
+
+@pytest.mark.parametrize("load_samples", [20_000, 10**7])
+def test_read_images_normalizes_coded_and_plain_tiles(codec, monkeypatch, load_samples):
+    monkeypatch.setattr("unspool.codec.exact.loads.LOAD_SAMPLES", load_samples)
+    noise = np.random.default_rng(0).integers(-(2**15), 2**15, (40, 600, 3)).astype(np.int16)
+    images = [measured((40, 600, 3), dtype) for dtype in TYPES] + [noise, measured((40, 600, 3)) ** 2 // 999 * 7]
+    files, mean, std = codec.encode_batch(images, max_error=0), np.array([0.1, 0.2, 0.3]), np.array([0.5, 0.25, 2])
+    options = {"region": (3, 150, 30, 400), "mean": mean, "std": std, "device": codec.device, "codec": codec}
+    tensor, whites = to_host(read_images(files, **options)), [255, 65535, 32768, 32768, 65535]
+    for found, image, white in zip(tensor, images, whites, strict=True):
+        assert np.allclose(found.transpose(1, 2, 0), (image[3:33, 150:550] / white - mean) / std, atol=1e-6)
+    assert all(largest_error(*pair) == 0 for pair in zip(codec.decode_batch(files), images, strict=True))
+    with pytest.raises(InputError, match=r"input 1 is damaged: tile \d fails its checksum"):
+        read_images([files[0], files[1][:-1] + bytes([files[1][-1] ^ 1]), *files], **options)
 
 
 def test_arrays_in_any_order_of_bytes_or_axes(codec):

@@ -85,6 +85,11 @@ extern "C" void launch_decode_tiles(int blocks, ExactTile *tiles, unsigned char 
   launch(blocks, [=] { decode_tiles(tiles, faults); });
 }
 
+extern "C" void launch_count_values(int blocks, unsigned char *samples, long long count, int bands, int sample_bytes,
+                                    unsigned *counts) {
+  launch(blocks, [=] { count_values(samples, count, bands, sample_bytes, counts); });
+}
+
 extern "C" void launch_count_tokens(int blocks, ExactTile *tiles, unsigned short *rank_of, unsigned *counts, int copies) {
   launch(blocks, [=] { count_tokens(tiles, rank_of, counts, copies); });
 }

@@ -48,6 +48,11 @@ class CpuCoder:
     def upload(self, page: np.ndarray) -> np.ndarray:
         return np.ascontiguousarray(page)
 
+    def count_values(self, samples: np.ndarray) -> np.ndarray:
+        counts = np.zeros((samples.shape[2], 256**samples.itemsize), np.int64)
+        _count_values(samples.reshape(-1, samples.shape[2]), counts)
+        return counts
+
     def count_tokens(self, samples: np.ndarray, side: int, rank_of: np.ndarray, model: np.ndarray) -> np.ndarray:
         tiles = _cut(samples, side)
 
@@ -155,6 +160,13 @@ def _decode_tile(model: np.ndarray, stream: np.ndarray, tile: ExactTile, image: 
             for column in range(len(source)):
                 target[column] = lowest + stride * source[column] if stride else levels[source[column]]
     return cursor == words and (states == LOWEST_STATE).all()
+
+
+@jit
+def _count_values(pixels: np.ndarray, counts: np.ndarray) -> None:
+    for pixel in range(len(pixels)):
+        for band in range(len(counts)):
+            counts[band, pixels[pixel, band]] += 1
 
 
 @jit

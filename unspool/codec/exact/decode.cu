@@ -32,6 +32,20 @@ __device__ unsigned warp_crc32(const unsigned char *bytes, long long length) {
   return crc;
 }
 
+// `row` and `column` are the tile's own, and may lie outside the region.
+__device__ void write_sample(const ExactTile &tile, int band, int row, int column, int sample) {
+  const long long y = tile.top + row, x = tile.left + column;
+  if (y < 0 || y >= tile.height || x < 0 || x >= tile.width) return;
+  if (tile.terms) {
+    const float *terms = (const float *)tile.terms + 2 * band;
+    ((float *)tile.image)[(band * tile.height + y) * tile.width + x] = sample * __ldg(terms) + __ldg(terms + 1);
+  } else {
+    const long long place = (y * tile.width + x) * tile.bands + band;
+    if (tile.sample_bytes == 2) ((unsigned short *)tile.image)[place] = sample;
+    else ((unsigned char *)tile.image)[place] = sample;
+  }
+}
+
 struct Decoder {
   const ExactTile &tile;
   const unsigned char *bytes;
@@ -81,27 +95,24 @@ struct Decoder {
     refill();
     const int rank = (sample.guess - ((folded >> 1 ^ -(folded & 1) ^ sample.flip) - sample.flip)) & 0xffff;
 
-    const long long row = tile.top + sample.row, column = tile.left + sample.column;
     if (sample.is_active && rank >= band[AT_COUNT]) {
       is_valid = false;
-    } else if (sample.is_active && row >= 0 && row < tile.height && column >= 0 && column < tile.width) {
+    } else if (sample.is_active) {
       const int level = band[AT_STRIDE] ? band[AT_FIRST] + rank * band[AT_STRIDE] : __ldg(model + band[AT_LEVELS] + rank);
-      const long long place = (row * tile.width + column) * tile.bands + number;
-      if (tile.sample_bytes == 2) ((unsigned short *)tile.image)[place] = level;
-      else ((unsigned char *)tile.image)[place] = level;
+      write_sample(tile, number, sample.row, sample.column, level);
     }
     return rank;
   }
 };
 
 __device__ void copy_plain_tile(const ExactTile &tile, const unsigned char *bytes) {
-  const long long pixel = tile.bands * tile.sample_bytes, first = max(0LL, -tile.left);
-  const long long run = (min(tile.columns, tile.width - tile.left) - first) * pixel;
-  for (long long row = max(0LL, -tile.top); row < min(tile.rows, tile.height - tile.top); ++row) {
-    const unsigned char *source = bytes + (row * tile.columns + first) * pixel;
-    unsigned char *target = (unsigned char *)tile.image + ((tile.top + row) * tile.width + tile.left + first) * pixel;
-    for (long long byte = threadIdx.x; byte < run; byte += LANES) target[byte] = source[byte];
-  }
+  const int columns = tile.columns, pixels = tile.rows * columns;
+  for (int pixel = threadIdx.x; pixel < pixels; pixel += LANES)
+    for (int band = 0; band < tile.bands; ++band) {
+      const unsigned char *at = bytes + (pixel * tile.bands + band) * tile.sample_bytes;
+      const int sample = tile.sample_bytes == 2 ? at[0] | at[1] << 8 : at[0];
+      write_sample(tile, band, pixel / columns, pixel % columns, tile.is_signed ? (short)sample : sample);
+    }
 }
 
 __device__ int decode_tile(const ExactTile &tile, const unsigned char *bytes) {

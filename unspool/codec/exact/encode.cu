@@ -1,5 +1,14 @@
 // Counting tokens and writing streams, with a warp for each tile. cpu.py writes the same bytes.
 
+// `counts` is [bands, values of the sample type].
+extern "C" __global__ void count_values(const unsigned char *samples, long long count, int bands, int sample_bytes,
+                                        unsigned *counts) {
+  for (long long at = blockIdx.x * LANES + threadIdx.x; at < count; at += COUNTING_WARPS * LANES) {
+    const int sample = sample_bytes == 2 ? ((const unsigned short *)samples)[at] : samples[at];
+    atomicAdd(counts + (at % bands << 8 * sample_bytes) + sample, 1u);
+  }
+}
+
 __device__ int plain_bits(int folded) { return folded < PLAIN_TOKENS ? 0 : 29 - __clz(folded); }
 
 __device__ int token_of(int folded) {

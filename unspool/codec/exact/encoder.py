@@ -16,7 +16,6 @@ from unspool.codec.format.version2 import EXACT_TILES
 from unspool.common.devices import Array, to_host
 
 HUGE_PIXELS = 2**23
-_COUNTED_AT_ONCE = 2**23
 _FEWEST_PIXELS = 64  # A model would be larger than fewer.
 
 
@@ -27,6 +26,9 @@ class Coder(Protocol):
 
     def upload(self, page: Array) -> Array:
         """The page as a contiguous array on the device."""
+
+    def count_values(self, samples: Array) -> np.ndarray:
+        """[bands, values of the sample type]"""
 
     def count_tokens(self, samples: Array, side: int, rank_of: Array, model: np.ndarray) -> np.ndarray:
         """[bands, CONTEXTS, TOKENS] for the page in tiles of `side`. `rank_of` is indexed by band and sample."""
@@ -72,7 +74,7 @@ def _encode_page(
         return to_host(coder.xp.ascontiguousarray(samples[top : top + side, left : left + side])).tobytes()
 
     if height * width >= _FEWEST_PIXELS:
-        models, rank_of = _fit_page(coder.xp, samples, dtype, max_error, nodata)
+        models, rank_of = _fit_page(coder, samples, dtype, max_error, nodata)
         counts = coder.count_tokens(samples, side, rank_of, unpack_model(pack_model(models), bands, dtype))
         tables = map(choose_tables, counts)
         stored = pack_model([BandModel(*model[:3], *own) for model, own in zip(models, tables, strict=True)])
@@ -87,24 +89,17 @@ def _encode_page(
 
 
 def _fit_page(
-    xp: ModuleType, samples: Array, dtype: np.dtype, max_error: int, nodata: int | None
+    coder: Coder, samples: Array, dtype: np.dtype, max_error: int, nodata: int | None
 ) -> tuple[list[BandModel], Array]:
     """Each band's model, still without tables, and the rank of each of its samples."""
     height, width, bands = samples.shape
-    rows, columns = patch_places(height, width)
+    xp, (rows, columns) = coder.xp, patch_places(height, width)
     patches = to_host(samples[xp.asarray(rows), xp.asarray(columns)])
     rank_of = np.zeros((bands, 256**dtype.itemsize), np.uint16)
     models, carried = [], np.zeros((2, patches[:, 2:, 2:-2, 0].size), np.float32)
-    for band in range(bands):
-        counts = _histogram(xp, samples.reshape(-1, bands)[:, band])
+    for band, counts in enumerate(coder.count_values(samples)):
         values = np.sort(np.flatnonzero(counts).astype(dtype)).astype(np.int64)  # A negative one indexes from the end.
         levels, rank_of[band, values] = choose_levels(values, counts[values], max_error, nodata)
         settings, weights, carried = fit_band(rank_of[band][patches[..., band]], carried, height * width)
         models.append(BandModel(levels, settings, weights))
     return models, xp.asarray(rank_of)
-
-
-def _histogram(xp: ModuleType, samples: Array) -> np.ndarray:
-    """In parts, because `bincount` copies its input to a wider type."""
-    parts = (samples[start : start + _COUNTED_AT_ONCE] for start in range(0, len(samples), _COUNTED_AT_ONCE))
-    return to_host(sum(xp.bincount(part.astype(np.int32), minlength=256**samples.itemsize) for part in parts))

@@ -7,15 +7,15 @@ the fewest bits. The features are those of wavefront.py, in the same units.
 import numpy as np
 
 from unspool.codec.exact.layout import CLASSES, FINE_GRADES, WEIGHTS
-from unspool.common.blas import matmul
 from unspool.common.jit import jit
 
 # Rows and columns away: W, N, NW, NE, WW, NN, NWW, NEE, NNW, NNE, NNWW and NNEE.
 NEIGHBOURS: tuple[tuple[int, int], ...] = ((0, -1), (-1, 0), (-1, -1), (-1, 1), (0, -2), (-2, 0), (-1, -2), (-1, 2))
 NEIGHBOURS += ((-2, -1), (-2, 1), (-2, -2), (-2, 2))
-PATCH_SIDE, MOST_PATCHES = 24, 80
+PATCH_SIDE, MOST_PATCHES = 24, 64
 _ACTIVITY_QUANTILES = (0.5, 0.85)
 _STEPPED_SHARE = 0.2  # of samples that the median must hit exactly, for it to be worth trying
+_AT_ONCE = 256
 _BITS_A_CLASS = 200  # what storing its own weights costs
 # A tile's first row has only WW beside W, and its second has nothing two rows up.
 _FIRST_ROW = np.isin(np.arange(WEIGHTS - 1), (3, 13, 14))
@@ -95,10 +95,31 @@ def _shifted(patches: np.ndarray, down: int, across: int) -> np.ndarray:
     return patches[:, 2 + down : patches.shape[1] + down, 2 + across : patches.shape[2] - 2 + across]
 
 
-def _normal_equations(features: np.ndarray, spread: np.ndarray) -> np.ndarray:
-    """The products of the features with each other and with the target, which is the last of them."""
-    scaled = features / spread
-    return matmul(scaled, scaled.T)[:-1].astype(np.float64)
+@jit(fastmath=True, error_model="numpy")
+def _normal_equations(features: np.ndarray, start: int, spread: np.ndarray) -> np.ndarray:
+    """The products of the features from `start` on with each other and with the target, which is the last of them.
+
+    This and `_weighted` are too small for BLAS, which would spend longer waking its threads.
+    """
+    count = len(features)
+    products, scaled = np.zeros((count, count)), np.empty((count, _AT_ONCE), np.float32)
+    for first in range(0, len(spread), _AT_ONCE):
+        divisors = spread[first : first + _AT_ONCE]
+        for row in range(count):
+            source, own = features[row, start + first :], scaled[row]
+            for place in range(len(divisors)):
+                own[place] = source[place] / divisors[place]
+            for column in range(row + 1):
+                total, other = np.float32(0), scaled[column]
+                for place in range(len(divisors)):
+                    total += own[place] * other[place]
+                products[row, column] += total
+                products[column, row] = products[row, column]
+    return products[:-1]
+
+
+def _weighted(features: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    return np.einsum("f,fs->s", weights.astype(np.float32), features[:-1])
 
 
 def _solve(equations: np.ndarray, unit: int, used: np.ndarray | slice = slice(None)) -> np.ndarray:
@@ -114,14 +135,13 @@ def _fit_classes(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The weights of each class, and the residuals. Each sample stands for `share` of the page's."""
     order, ends = np.argsort(classes, kind="stable"), np.bincount(classes, minlength=CLASSES - 2).cumsum()[:-1]
-    groups = list(
-        zip(np.split(features.take(order, 1), ends, 1), np.split(activity[order] / 6 + 0.5, ends), strict=True)
-    )
-    weights = np.tile(_solve(_normal_equations(features[:, ::4], activity[::4] / 6 + 0.5), 1024), (CLASSES, 1))
+    ordered, noises = features.take(order, 1), activity[order] / 6 + 0.5
+    groups = list(zip(np.split(ordered, ends, 1), np.split(noises, ends), strict=True))
+    weights = np.tile(_solve(_normal_equations(ordered, 0, noises), 1024), (CLASSES, 1))
     for _ in range(2):
         equations = [
-            _normal_equations(group, np.sqrt(noise * (abs(_residuals(group, own)) + 0.3 * noise + 0.15)))
-            for (group, noise), own in zip(groups, weights, strict=False)
+            _normal_equations(ordered, start, np.sqrt(noise * (abs(_residuals(group, own)) + 0.3 * noise + 0.15)))
+            for (group, noise), start, own in zip(groups, [0, *ends], weights, strict=False)
         ]
         together = np.sum(equations, 0)
         # A little of the other classes keeps a rare one from fitting its few samples.
@@ -138,7 +158,7 @@ def _fit_classes(
 
 
 def _residuals(features: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    return features[-1] - matmul((weights / 1024).astype(np.float32), features[:-1])
+    return features[-1] - _weighted(features, weights / 1024)
 
 
 def _fit_scale(errors: np.ndarray, others: list[np.ndarray], varied: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -158,10 +178,10 @@ def _fit_scale(errors: np.ndarray, others: list[np.ndarray], varied: np.ndarray)
         fitted = features.take(chosen, 1)
         expected = fitted[4] + 0.2 * fitted[2] + 6
         for _ in range(3):
-            weights = _solve(_normal_equations(fitted, expected), 256)
-            predicted = matmul((weights / 256).astype(np.float32), fitted[:-1])
+            weights = _solve(_normal_equations(fitted, 0, expected), 256)
+            predicted = _weighted(fitted, weights / 256)
             expected = 0.3 * expected + 0.7 * np.maximum(predicted, 2 + 0.2 * fitted[4])
-    return weights, np.frexp(matmul((weights / 256).astype(np.float32), features[:-1]).clip(2, 2**19))[1] - 2
+    return weights, np.frexp(_weighted(features, weights / 256).clip(2, 2**19))[1] - 2
 
 
 @jit

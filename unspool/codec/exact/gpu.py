@@ -1,14 +1,15 @@
 """The exact method on the GPU.
 
-A tile takes one warp about a millisecond, and copying its bytes to pinned memory takes one core about as long as the
-GPU needs for its share. So a batch is cut into loads of about a hundred tiles, and several threads each take a load
-through a channel: fill, send, decode and wait. Beside the images, decoding holds only the channels' buffers.
+Copying bytes to pinned memory takes the host's cores longer than the GPU needs to decode them. So threads fill pinned
+buffers, and the calling thread sends each on the next of a few streams. Only that thread calls CUDA, since every call
+hands over Python's lock. Beside the images, decoding holds only a buffer for each stream.
 """
 
 import itertools
-import queue
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -16,93 +17,107 @@ import cupy
 import numpy as np
 
 from unspool.codec.exact.kernels import KERNELS
-from unspool.codec.exact.layout import CONTEXTS, LANES, TOKENS, ExactTile, wavefront_steps
-from unspool.codec.exact.plan import ExactPlan, PagePlan
+from unspool.codec.exact.layout import CONTEXTS, COUNTING_WARPS, LANES, TOKENS, ExactTile, wavefront_steps
+from unspool.codec.exact.loads import ALIGNMENT, COLUMN, Destination, Load, cut_into_loads
+from unspool.codec.exact.plan import ExactPlan
 from unspool.codec.exact.tables import encoder_tables
+from unspool.common.cores import core_count
 from unspool.common.devices import Array, to_host
+from unspool.common.streaming_copy import streaming_copy
 
-CHANNELS = 12
-LOAD_SAMPLES = 5_000_000  # counting those of idle lanes
-UPLOAD_BYTES = 2**23
-ENCODING_BYTES = 2**29  # of working memory
-_SAMPLES_A_MODEL = 2**14  # what each band's model counts for in a load
-_ALIGNMENT, _GROWTH = 128, 2**20
-_COLUMN = ExactTile(*range(len(ExactTile._fields)))
+STREAMS, PINNED_BUFFERS = 8, 16
+UPLOAD_BYTES = 2**24
+ENCODING_BYTES = 2**30  # of working memory
+_USUAL_LOAD_BYTES = 3 * 2**24  # Large loads all ask for this, so that CuPy's pool does not keep a block of each size.
 
 
-class _TileRun(NamedTuple):
-    """Tiles that follow each other in a page's plan."""
-
-    page: PagePlan
-    tiles: np.ndarray
-    carried_bytes: int  # for each
-
-
-class _Channel:
-    def __init__(self) -> None:
-        self.stream = cupy.cuda.Stream(non_blocking=True)
-        self.pinned = np.empty(0, np.uint8)
-        self._memory: Any = None
-
-    def reserve(self, pinned_bytes: int, gpu_bytes: int = 0) -> int:
-        """Return the GPU buffer's address. It is not from CuPy's pool, which would keep each smaller one."""
-        if pinned_bytes > len(self.pinned):
-            self.pinned = _pinned(_rounded(pinned_bytes, _GROWTH))
-        if self._memory is None or gpu_bytes > self._memory.size:
-            self._memory = None
-            self._memory = cupy.cuda.Memory(_rounded(gpu_bytes + 1, _GROWTH))
-        return self._memory.ptr
-
-    def send(self, address: int, size: int) -> None:
-        runtime = cupy.cuda.runtime
-        runtime.memcpyAsync(address, self.pinned.ctypes.data, size, runtime.memcpyHostToDevice, self.stream.ptr)
+class _Transfer(NamedTuple):
+    stream: cupy.cuda.Stream
+    pinned: np.ndarray
+    fill: Callable[[], Any]  # on any thread
+    send: Callable[[Any], None]  # given what `fill` returned
+    finish: Callable[[], None] = lambda: None
 
 
 class GpuCoder:
     xp: ModuleType = cupy
 
     def __init__(self) -> None:
-        self._gpu = cupy.cuda.Device().id
-        self._threads = ThreadPoolExecutor(CHANNELS, "unspool-exact")
-        self._channels: queue.LifoQueue[_Channel] = queue.LifoQueue()  # Small jobs keep to one, so only it grows.
-        for _ in range(CHANNELS):
-            self._channels.put(_Channel())
-        KERNELS.load("decode_tiles")
+        self._threads = ThreadPoolExecutor(core_count(PINNED_BUFFERS), "unspool-exact")
+        self._streams = [cupy.cuda.Stream(non_blocking=True) for _ in range(STREAMS)]
 
-    def _through_channels(self, work: Callable[[_Channel, Any], None], items: Sequence[Any]) -> None:
-        def run(item: Any) -> None:
-            channel = self._channels.get()
-            try:
-                with cupy.cuda.Device(self._gpu), channel.stream:
-                    try:
-                        work(channel, item)
-                    finally:
-                        channel.stream.synchronize()
-            finally:
-                self._channels.put(channel)
-
-        # Memory that was just allocated may still be in use by what the caller has queued.
-        cupy.cuda.get_current_stream().synchronize()
-        list(map(run, items) if len(items) == 1 else self._threads.map(run, items))
+    def _pump(self, transfers: Iterator[_Transfer]) -> None:
+        """Nothing is still reading or writing when this returns or raises."""
+        filling: deque[tuple[_Transfer, Future[Any]]] = deque()
+        sent: deque[tuple[_Transfer, cupy.cuda.Event]] = deque()
+        try:
+            while True:
+                is_filled = filling and filling[0][1].done()
+                if not is_filled and len(filling) + len(sent) < PINNED_BUFFERS and (transfer := next(transfers, None)):
+                    filling.append((transfer, self._threads.submit(transfer.fill)))
+                elif sent and (not filling or (not is_filled and sent[0][1].done)):
+                    sent[0][1].synchronize()
+                    sent.popleft()[0].finish()
+                elif filling:
+                    transfer, filled = filling[0][0], filling[0][1].result()
+                    # Memory that the pool has just handed out may still be in use by what the caller has queued.
+                    transfer.stream.wait_event(cupy.cuda.get_current_stream().record())
+                    with transfer.stream:
+                        transfer.send(filled)
+                    sent.append((filling.popleft()[0], transfer.stream.record()))
+                else:
+                    return
+        except BaseException:
+            for _, future in filling:
+                future.exception()
+            for stream in self._streams:
+                stream.synchronize()
+            raise
 
     def decode(self, plan: ExactPlan) -> list[cupy.ndarray]:
         images = [cupy.empty(shape, dtype) for shape, dtype in plan.images]
-        self._through_channels(lambda channel, load: _decode_load(channel, load, images), list(_loads(plan)))
+        self._pump(self._decodings(cut_into_loads(plan, [Destination(_address(image)) for image in images])))
         return images
+
+    def decode_into(self, plan: ExactPlan, targets: Sequence[cupy.ndarray], terms: Sequence[np.ndarray]) -> None:
+        """Write each image to a contiguous float32 C,H,W target, with `terms` of [bands, (gain, offset)]."""
+        pairs = zip(targets, terms, strict=True)
+        destinations = [Destination(_address(target), own.astype(np.float32).tobytes()) for target, own in pairs]
+        self._pump(self._decodings(cut_into_loads(plan, destinations)))
+
+    def _decodings(self, loads: Iterator[Load]) -> Iterator[_Transfer]:
+        """A stream's loads share its buffer, since each starts only when the last has ended."""
+        buffers: dict[int, cupy.ndarray] = {}
+        for number, load in zip(itertools.cycle(range(STREAMS)), loads):
+            needed = load.carried_bytes + load.most_bytes
+            if number not in buffers or buffers[number].size < needed:
+                is_large = needed > _USUAL_LOAD_BYTES // 4
+                buffers[number] = cupy.empty(max(needed, _USUAL_LOAD_BYTES * is_large), np.uint8)
+            pinned = _pinned(load.most_bytes + len(load.table))
+            faults = pinned[load.most_bytes :]  # The kernel writes to the host directly, which saves a wait.
+            fill = partial(load.lay_out, pinned, _address(buffers[number]))
+            send = partial(_start_decoding, load, buffers[number], pinned, faults)
+            yield _Transfer(self._streams[number], pinned, fill, send, partial(load.report, faults))
 
     def upload(self, page: Array) -> cupy.ndarray:
         if not isinstance(page, np.ndarray):
             return cupy.ascontiguousarray(page)
         source, target = np.ascontiguousarray(page).reshape(-1).view(np.uint8), cupy.empty(page.shape, page.dtype)
 
-        def send(channel: _Channel, start: int) -> None:
+        def transfer(start: int) -> _Transfer:
             part = source[start : start + UPLOAD_BYTES]
-            channel.reserve(len(part))
-            channel.pinned[: len(part)] = part
-            channel.send(_address(target) + start, len(part))
+            pinned = _pinned(len(part))
+            fill = partial(streaming_copy, pinned, part)
+            return _Transfer(self._streams[0], pinned, fill, lambda _: _send(pinned, _address(target) + start))
 
-        self._through_channels(send, range(0, len(source), UPLOAD_BYTES))
+        self._pump(map(transfer, range(0, len(source), UPLOAD_BYTES)))
         return target
+
+    def count_values(self, samples: Array) -> np.ndarray:
+        counts = cupy.zeros((samples.shape[2], 256**samples.itemsize), np.uint32)
+        arguments = samples, np.int64(samples.size), len(counts), samples.itemsize, counts
+        KERNELS.launch("count_values", (min(COUNTING_WARPS, -(-samples.size // LANES)),), (LANES,), *arguments)
+        return to_host(counts).astype(np.int64)
 
     def count_tokens(self, samples: Array, side: int, rank_of: Array, model: np.ndarray) -> np.ndarray:
         bands = samples.shape[2]
@@ -113,7 +128,7 @@ class GpuCoder:
 
     def encode_tiles(self, samples: Array, side: int, rank_of: Array, model: np.ndarray) -> list[memoryview | None]:
         spans, slots = map(cupy.asarray, encoder_tables(model))
-        room = _rounded(samples[:side, :side].nbytes, _ALIGNMENT)
+        room = -(-samples[:side, :side].nbytes // ALIGNMENT) * ALIGNMENT
         streams: list[memoryview | None] = []
         for tiles, count in _tile_tables(samples, side, model, scratch_planes=1 + samples.shape[2], room=room):
             coded, lengths = cupy.empty((count, room), np.uint8), cupy.empty(count, np.int32)
@@ -128,10 +143,6 @@ def _address(array: cupy.ndarray) -> int:
     return array.data.ptr
 
 
-def _rounded(size: int, unit: int) -> int:
-    return -(-size // unit) * unit
-
-
 def _pinned(size: int) -> np.ndarray:
     return np.frombuffer(cupy.cuda.alloc_pinned_memory(size), np.uint8, size)
 
@@ -143,52 +154,15 @@ def _download(array: cupy.ndarray) -> np.ndarray:
     return host.reshape(array.shape)
 
 
-def _loads(plan: ExactPlan) -> Iterator[list[_TileRun]]:
-    load, left = [], LOAD_SAMPLES
-    for page in plan.pages:
-        largest = ExactTile._make(page.tiles[0].tolist())
-        places, done = wavefront_steps(largest.rows, largest.columns) * LANES, 0
-        while done < len(page.tiles):
-            tiles = page.tiles[done : done + -(-left // (places * page.bands))]
-            load.append(_TileRun(page, tiles, 4 * places * (page.bands > 1)))
-            done, left = done + len(tiles), left - (len(tiles) * places + _SAMPLES_A_MODEL) * page.bands
-            if left <= 0:
-                yield load
-                load, left = [], LOAD_SAMPLES
-    if load:
-        yield load
+def _send(pinned: np.ndarray, address: int) -> None:
+    runtime, stream = cupy.cuda.runtime, cupy.cuda.get_current_stream()
+    runtime.memcpyAsync(address, pinned.ctypes.data, len(pinned), runtime.memcpyHostToDevice, stream.ptr)
 
 
-def _decode_load(channel: _Channel, load: list[_TileRun], images: list[cupy.ndarray]) -> None:
-    """Both buffers hold the table, then each run's model and bytes. Then come the faults here, and `carried` there."""
-    table = np.concatenate([run.tiles for run in load])
-    parts = [table.reshape(-1).view(np.uint8)]
-    for page, tiles, _ in load:
-        end = tiles[-1, _COLUMN.start] + tiles[-1, _COLUMN.length]
-        parts += [page.unpacked_model().view(np.uint8), page.coded[tiles[0, _COLUMN.start] : end]]
-    *starts, size = itertools.accumulate((_rounded(len(part), _ALIGNMENT) for part in parts), initial=0)
-    address = channel.reserve(size + len(table), size + sum(len(run.tiles) * run.carried_bytes for run in load))
-
-    done, carried = 0, address + size
-    for number, (page, tiles, carried_bytes) in enumerate(load):
-        rows, first = table[done : done + len(tiles)], ExactTile._make(tiles[0].tolist())
-        page_bytes = first.height * first.width * first.bands * first.sample_bytes
-        rows[:, _COLUMN.start] += starts[2 * number + 2] - first.start
-        rows[:, _COLUMN.model] = address + starts[2 * number + 1] if page.model else 0
-        rows[:, _COLUMN.carried] = carried + carried_bytes * np.arange(len(rows))
-        rows[:, _COLUMN.image] = _address(images[page.image]) + page.place * page_bytes
-        done, carried = done + len(rows), carried + len(rows) * carried_bytes
-    for start, part in zip(starts, parts, strict=True):
-        channel.pinned[start : start + len(part)] = part
-
-    faults = channel.pinned[size : size + len(table)]  # The kernel writes to the host directly, which saves a wait.
-    channel.send(address, size)
-    KERNELS.launch("decode_tiles", (len(table),), (LANES,), np.uintp(address), np.uintp(faults.ctypes.data))
-    channel.stream.synchronize()
-    if faults.any():
-        place = int(np.flatnonzero(faults)[0])
-        owners = [run.page for run in load for _ in run.tiles]
-        owners[place].report(int(faults[place]), int(table[place, _COLUMN.number]))
+def _start_decoding(load: Load, buffer: cupy.ndarray, pinned: np.ndarray, faults: np.ndarray, size: int) -> None:
+    table = _address(buffer) + load.carried_bytes
+    _send(pinned[:size], table)
+    KERNELS.launch("decode_tiles", (len(faults),), (LANES,), np.uintp(table), np.uintp(faults.ctypes.data))
 
 
 def _tile_tables(
@@ -217,7 +191,7 @@ def _tile_tables(
     }
     table = np.zeros((len(tops), len(ExactTile._fields)), np.int64)
     for name, values in columns.items():
-        table[:, getattr(_COLUMN, name)] = values
+        table[:, getattr(COLUMN, name)] = values
     for first in range(0, len(table), at_once):
         part = table[first : first + at_once]
         yield cupy.asarray(part), len(part)

@@ -41,6 +41,7 @@ AT_WEIGHTS = AT_LEVELS + 2
 AT_TABLES = AT_WEIGHTS + CLASSES * CLASS_WORDS  # the table of each context, numbered across all bands
 BAND_WORDS = AT_TABLES + CONTEXTS + 1
 
+COUNTING_WARPS = 4096
 NO_SAMPLE = -1  # in the encoder's records, for an idle lane
 BAD_CHECKSUM = 1
 BAD_STREAM = 2
@@ -61,10 +62,12 @@ class ExactTile(NamedTuple):
     width: int
     bands: int
     sample_bytes: int
+    is_signed: int
     # The GPU's addresses, filled in as the tile is sent there.
     model: int  # 0 if the page has none
     carried: int
     image: int
+    terms: int  # 0 to write samples as H,W,C. Otherwise each band's gain and offset, to write float32 C,H,W
 
 
 def row_pitch(columns: int) -> int:

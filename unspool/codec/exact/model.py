@@ -64,15 +64,23 @@ def _parts(band: BandModel) -> list[list[Sequence[int] | np.ndarray]]:
 
 def unpack_model(stored: bytes | memoryview, bands: int, dtype: np.dtype) -> np.ndarray:
     """The model's words. Raises ValueError unless they are safe for the kernels to follow."""
+    return model_words(as_numbers(np.frombuffer(inflate_model(stored, bands), np.uint8)), bands, *value_range(dtype))
+
+
+def value_range(dtype: np.dtype) -> tuple[int, int]:
+    lowest = -(2**15) if dtype.kind == "i" else 0
+    return lowest, lowest + 256**dtype.itemsize - 1
+
+
+def inflate_model(stored: bytes | memoryview, bands: int) -> bytes:
     inflater = zlib.decompressobj(-15)
     try:
         inflated = inflater.decompress(stored, bands * _MOST_BYTES_A_BAND)
     except zlib.error:
         raise ValueError("it does not inflate") from None
-    if not inflater.eof or inflater.unused_data:
+    if not inflated or not inflater.eof or inflater.unused_data:
         raise ValueError("it does not end where it should")
-    lowest = -(2**15) if dtype.kind == "i" else 0
-    return _words(_as_numbers(np.frombuffer(inflated, np.uint8)), bands, lowest, lowest + 256**dtype.itemsize - 1)
+    return inflated
 
 
 @jit
@@ -90,7 +98,7 @@ def _as_bytes(numbers: np.ndarray) -> np.ndarray:
 
 
 @jit
-def _as_numbers(data: np.ndarray) -> np.ndarray:
+def as_numbers(data: np.ndarray) -> np.ndarray:
     numbers, count, folded, shift = np.empty(len(data), np.int32), 0, 0, 0
     for byte in data:
         folded |= (int(np.int64(byte)) & 127) << shift
@@ -178,7 +186,7 @@ def _read_tables(numbers: np.ndarray, at: int, record: np.ndarray, before: int) 
 
 
 @jit
-def _words(numbers: np.ndarray, bands: int, lowest: int, highest: int) -> np.ndarray:
+def model_words(numbers: np.ndarray, bands: int, lowest: int, highest: int) -> np.ndarray:
     records, listed = np.zeros((bands, BAND_WORDS), np.int32), np.empty(len(numbers) + 1, np.int32)
     parts = [records.ravel()]
     at = tables = levels = int(np.int64(0))  # Numba would compile each callee again for a literal.

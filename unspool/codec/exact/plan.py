@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from unspool.codec.exact.layout import BAD_CHECKSUM, ExactTile
-from unspool.codec.exact.model import unpack_model
+from unspool.codec.exact.model import inflate_model, unpack_model
 from unspool.codec.format.header import REMEDY, Bitstream, bad_checksum
 from unspool.common.errors import InputError
 from unspool.common.jit import jit
@@ -30,7 +30,16 @@ class PagePlan(NamedTuple):
         try:
             return unpack_model(self.model, self.bands, self.dtype) if self.model else np.empty(0, np.int32)
         except ValueError as error:
-            raise InputError(f"{self.name} is damaged: a page's model is invalid, as {error}. {REMEDY}") from None
+            raise self._bad_model(error) from None
+
+    def inflated_model(self) -> bytes:
+        try:
+            return self.model and inflate_model(self.model, self.bands)
+        except ValueError as error:
+            raise self._bad_model(error) from None
+
+    def _bad_model(self, error: ValueError) -> InputError:
+        return InputError(f"{self.name} is damaged: a page's model is invalid, as {error}. {REMEDY}")
 
     def report(self, fault: int, tile: int) -> None:
         if fault == BAD_CHECKSUM:
@@ -50,7 +59,14 @@ class ExactPlan:
             index = np.array(stream.offsets, np.int64), np.array(stream.checksums, np.int64)
             for place, number in enumerate(range(header.pages) if page is None else [page]):
                 first, bands = number * (1 + header.plane_tiles), header.bands
-                size = header.height, header.width, header.tile, bands, header.dtype.itemsize
+                size = (
+                    header.height,
+                    header.width,
+                    header.tile,
+                    bands,
+                    header.dtype.itemsize,
+                    int(header.dtype.kind == "i"),
+                )
                 tiles, runs = _wanted_tiles(*index, first + 1, size, region)
                 parts = [np.frombuffer(stream.data[start:end], np.uint8) for start, end in runs.tolist()]
                 coded = parts[0] if len(parts) == 1 else np.concatenate(parts)
@@ -60,10 +76,10 @@ class ExactPlan:
 
 @jit
 def _wanted_tiles(
-    offsets: np.ndarray, checksums: np.ndarray, first: int, size: tuple[int, int, int, int, int], region: Region
+    offsets: np.ndarray, checksums: np.ndarray, first: int, size: tuple[int, ...], region: Region
 ) -> tuple[np.ndarray, np.ndarray]:
     """The table of the region's tiles, and the runs of the file's bytes that hold them."""
-    all_height, all_width, side, bands, sample_bytes = size
+    all_height, all_width, side, bands, sample_bytes, is_signed = size
     top, left, height, width = region
     rows, columns = range(top // side, -(-(top + height) // side)), range(left // side, -(-(left + width) // side))
     tiles, runs = np.zeros((len(rows) * len(columns), _TILE_FIELDS), np.int64), np.empty((len(rows), 2), np.int64)
@@ -75,7 +91,7 @@ def _wanted_tiles(
             tile = ExactTile(
                 start, length, checksums[number], number,
                 min(side, all_height - row * side), min(side, all_width - column * side),
-                row * side - top, column * side - left, height, width, bands, sample_bytes, 0, 0, 0,
+                row * side - top, column * side - left, height, width, bands, sample_bytes, is_signed, 0, 0, 0, 0,
             )  # fmt: skip
             for field in range(_TILE_FIELDS):
                 tiles[count, field] = tile[field]
