@@ -43,9 +43,9 @@ def _synthesis_multiply_adds(codec: Codec) -> int:
 def stage_times(codec: Codec, files: Sequence[bytes]) -> dict[str, Any]:
     backend: Any = codec._backend
     bandwidth, arithmetic = _peak_rates()
-    host = _milliseconds(lambda: backend.pages(plan_together(codec.checkpoint, files)))
+    host = _milliseconds(lambda: backend.sheets(plan_together(codec.checkpoint, files)))
     plan = plan_together(codec.checkpoint, files)
-    pages = backend.pages(plan)
+    sheets = backend.sheets(plan)
 
     entropy, latents = codec.checkpoint.entropy, plan.tiles.latents
     values, scale_work, positions = latents * entropy.latent_channels, 0, plan.tiles.cells
@@ -56,17 +56,17 @@ def stage_times(codec: Codec, files: Sequence[bytes]) -> dict[str, Any]:
     with backend.active():
         symbols, output = backend.decode_tiles(plan), cupy.empty(plan.output_size, np.uint8)
         hyper = cupy.ones((plan.tiles.cells, entropy.hyper_channels), np.int8)
-        canvases = [backend.gather(plan, symbols, page) for page in pages]
+        canvases = [backend.gather(plan, symbols, sheet) for sheet in sheets]
         blocks = [backend.synthesize(*canvas) for canvas in canvases]
         scales = _milliseconds(lambda: backend.predict(plan.tiles, hyper))
         rans = (
             _milliseconds(lambda: (setattr(plan, "uploaded", None), kept.append(backend.decode_tiles(plan).faults)))
             - scales
         )
-        gather = _milliseconds(lambda: [backend.gather(plan, symbols, page) for page in pages])
+        gather = _milliseconds(lambda: [backend.gather(plan, symbols, sheet) for sheet in sheets])
         synthesis = _milliseconds(lambda: [backend.synthesize(*canvas) for canvas in canvases])
         scatter = _milliseconds(
-            lambda: [backend.scatter(plan, *pair, output) for pair in zip(pages, blocks, strict=True)]
+            lambda: [backend.scatter(plan, *pair, output) for pair in zip(sheets, blocks, strict=True)]
         )
     stages = {
         "parse, checksums and layout (host)": (host, None),

@@ -6,9 +6,10 @@ import zlib
 
 import numpy as np
 
-from unspool.codec.batches import plan_together
+from unspool.codec.batches import checkpoint_for, plan_together
 from unspool.codec.format import bitstream
 from unspool.codec.format.fields import Fields
+from unspool.codec.learned.backend import Quantized
 from unspool.common.devices import to_host
 
 
@@ -50,14 +51,30 @@ def hostile(data, seed):
     fill = [random.bytes, bytes, lambda size: b"\xff" * size][seed % 3]
 
     def tiles(originals):
-        return [fill(4 * lanes + int(random.choice([0, 1, 50, 20_000]))) for _ in originals]
+        start = bytes([seed, 0, lanes]) * (seed % 4 > 0)  # So that most get past the check of a tile's own lanes.
+        return [start + fill(4 * lanes + int(random.choice([0, 1, 50, 20_000]))) for _ in originals]
 
     return rewritten(data, tiles, lanes=lanes, step=int(random.integers(-2048, 2049)))
 
 
 def symbols(codec, data):
-    plan = plan_together(codec.checkpoint, [data])
-    with codec._backend.active():
-        decoded = codec._backend.decode_tiles(plan)
+    identity = bitstream.read_header(data).identity
+    plan = plan_together(checkpoint_for(codec.checkpoint, identity, "the file"), [data])
+    backend = codec._backends.learned(identity)
+    with backend.active():
+        decoded = backend.decode_tiles(plan)
     assert not decoded.faults.any()
     return to_host(decoded.values)
+
+
+def tiles_holding(codec, tiles, hyper, values):
+    """The tiles' bytes for any hyper-latents and symbols, with no table skipped."""
+    backend = codec._backend
+    with backend.active():
+        hyper, values = backend.xp.asarray(hyper), backend.xp.asarray(values)
+        prediction = backend.predict(tiles, hyper)
+        skips = None
+        if codec.checkpoint.entropy.context:
+            backend.predict_second_pass(tiles, prediction, values)
+            skips = backend.xp.zeros((len(tiles), 2), np.int32)
+        return backend.encode_tiles(tiles, hyper, Quantized(values, skips, False), prediction)

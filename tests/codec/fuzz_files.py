@@ -5,8 +5,8 @@ python -m tests.codec.fuzz_files CORPUS_FOLDER -max_total_time=600
 
 import contextlib
 import io
+import json
 import os
-import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -17,15 +17,18 @@ import atheris
 import numpy as np
 import onnx
 
+ROOT = Path(__file__).parents[2]
 # Numba cannot compile instrumented code.
-with atheris.instrument_imports(
-    include=["unspool"], exclude=["unspool.codec.learned.planning.plan", "unspool.codec.learned.planning.canvas"]
-):
+COMPILED = [
+    ".".join(path.relative_to(ROOT).with_suffix("").parts)
+    for path in (ROOT / "unspool" / "codec").rglob("*.py")
+    if "@jit" in path.read_text()
+]
+with atheris.instrument_imports(include=["unspool"], exclude=COMPILED):
     from tests.codec.files import resealed, rewritten
     from unspool import Codec, InputError
     from unspool.codec.learned import checkpoint
-
-from unspool_export.tables import frequencies
+    from unspool_export.tables import frequencies
 
 FOLDER = Path(os.environ["NUMBA_CACHE_DIR"])
 RANDOM = np.random.default_rng(0)
@@ -34,12 +37,16 @@ ARRAYS = {
     "table_sizes": np.int32([4, 2]),
     "latent_tables": np.int16([0, 1]),
     "hyper_tables": np.int16([1, 0]),
-    "hyper_affine": np.zeros((2, 64), np.int64),
-    "channel_steps": np.zeros((2, 64), np.float32),
+    "hyper_affine": np.zeros((3, 64), np.int64),
+    "channel_steps": np.zeros((3, 64), np.float32),
+    "vision_marks": np.zeros(64, np.float32),
+    "activity": np.arange(256, dtype=np.uint8),
 }
-for number, outputs in enumerate((256, 256, 128)):
-    ARRAYS[f"weight{number}"] = RANDOM.integers(-9, 9, (outputs, 1, 1, 64), np.int8)
-    ARRAYS[f"affine{number}"] = RANDOM.integers(0, 2**24, (3, outputs))
+for name, shapes in (("", [(256, 64), (256, 64), (192, 64)]), ("context_", [(64, 384), (128, 448)])):
+    for number, (outputs, inputs) in enumerate(shapes):
+        ARRAYS[f"{name}weight{number}"] = RANDOM.integers(-9, 9, (outputs, 1, 1, inputs), np.int8)
+        ARRAYS[f"{name}affine{number}"] = RANDOM.integers(0, 2**24, (4, outputs))
+SETTINGS = {"version": 2, "architecture": "small", "halo": 2, "analysis_halo": 2, "canvas_rows": 64}
 
 
 def write_small_checkpoint():
@@ -50,7 +57,8 @@ def write_small_checkpoint():
         onnx.save(onnx.helper.make_model(graph), FOLDER / f"{name}.onnx")
     np.savez(FOLDER / "entropy.npz", **ARRAYS)
     np.save(FOLDER / "rounding.npy", np.full((2, 1), 0.5))
-    shutil.copy(checkpoint.SHIPPED / "codec.json", FOLDER)
+    steps = {"quality_steps": {"psnr": [0] * 6, "vision": [0] * 6}, "skipped_tables": 1}
+    (FOLDER / "codec.json").write_text(json.dumps(SETTINGS | steps))
 
 
 def blank(latents, inside):

@@ -4,7 +4,7 @@ import shutil
 import numpy as np
 import pytest
 
-from tests.codec.files import hostile, resealed, rewritten
+from tests.codec.files import hostile, resealed, rewritten, tiles_holding
 from tests.pictures import largest_difference, photograph
 from unspool import Codec, InputError, SetupError
 from unspool.codec import load_checkpoint
@@ -65,11 +65,9 @@ def test_hostile_tiles_with_valid_checksums(codec, data, seed):
 
 def test_an_extreme_file_does_not_touch_its_neighbours(codec, data):
     plan = plan_together(codec.checkpoint, [data])
-    backend, entropy = codec._backend, codec.checkpoint.entropy
-    with backend.active():
-        hyper = backend.xp.zeros((plan.tiles.cells, entropy.hyper_channels), np.int8)
-        tables, _ = backend.predict(plan.tiles, hyper)
-        coded = backend.encode_tiles(plan.tiles, hyper, backend.xp.full_like(tables, 32767), tables)
+    entropy = codec.checkpoint.entropy
+    hyper = np.zeros((plan.tiles.cells, entropy.hyper_channels), np.int8)
+    coded = tiles_holding(codec, plan.tiles, hyper, np.full((plan.tiles.latents, entropy.latent_channels), 32767, "i2"))
     extreme = rewritten(data, lambda _: coded)
     assert largest_difference(codec.decode_batch([extreme, data, extreme])[1], codec.decode(data)) <= 1
 
@@ -154,8 +152,8 @@ def test_a_damaged_or_incomplete_checkpoint(copied, name):
 
 def test_a_checkpoint_from_a_later_release(copied):
     settings = json.loads((copied / "codec.json").read_text())
-    (copied / "codec.json").write_text(json.dumps(settings | {"version": 2}))
-    with pytest.raises(InputError, match="version 2"):
+    (copied / "codec.json").write_text(json.dumps(settings | {"version": 3}))
+    with pytest.raises(InputError, match="version 3"):
         load_checkpoint(copied)
 
 

@@ -46,7 +46,7 @@ def test_tensorrt_builds_each_graph(graph):
     profile = synthesis_profile(checkpoint)
     if graph != "synthesis":
         features = (1, 64, 64, 192) if graph == "analysis" else (1, 32, 32, checkpoint.latent_channels)
-        shapes = {"features": features, "inside": (1, 32, 32, 1), "log_step": (1, 1, 1, 1)}
+        shapes = {"features": features, "inside": (1, 32, 32, 1), "log_step": (1, 1, 1, 1), "vision": (1, 1, 1, 1)}
         profile = {name: (shape,) * 3 for name, shape in shapes.items()}
     model = (checkpoint.folder / f"{graph}.onnx").read_bytes()
     assert len(runtimes.build_plan(model, profile)) > len(model) / 2

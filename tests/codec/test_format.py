@@ -11,7 +11,7 @@ from tests.codec import specification
 from tests.codec.files import rewritten, symbols
 from tests.pictures import largest_difference
 from unspool.codec import read_header
-from unspool.codec.learned.checkpoint import SHIPPED
+from unspool.codec.learned.checkpoint import shipped_checkpoint
 
 GOLDEN = Path(__file__).parent / "golden"
 SYMBOL_HASHES = json.loads((GOLDEN / "symbols.json").read_text())
@@ -40,4 +40,5 @@ def test_the_writer_lays_files_out_as_before(name):
 @pytest.mark.parametrize("name", SYMBOL_HASHES)
 def test_the_specification_is_enough_to_decode(name):
     data, picture, tolerance = golden(name)
-    assert largest_difference(specification.decode(data, SHIPPED), picture) <= tolerance
+    folder = shipped_checkpoint(read_header(data).identity).folder
+    assert largest_difference(specification.decode(data, folder), picture) <= tolerance

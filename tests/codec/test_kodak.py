@@ -15,7 +15,7 @@ def test_quality_three(codec, kodak):
     files = [codec.encode(image, 3) for image in kodak]
     assert abs(mean_psnr(codec, kodak, files) - 33) < 0.5
     streams = [bitstream.parse(file, "kodak") for file in files]
-    overhead = sum(stream.offsets[0] + 4 * stream.header.lanes * len(stream.checksums) for stream in streams)
+    overhead = sum(stream.offsets[0] + 4 * 32 * len(stream.checksums) for stream in streams)
     assert overhead < 0.03 * sum(map(len, files))
     # JPEG needs 1.08 bits a pixel for 33 dB.
     assert 8 * sum(map(len, files)) / (24 * 768 * 512) < 1.08 / 2

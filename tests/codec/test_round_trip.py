@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageDraw
 
-from tests.codec.files import symbols
+from tests.codec.files import symbols, tiles_holding
 from tests.pictures import largest_difference, photograph, psnr
 from unspool.codec import read_header
 from unspool.codec.batches import plan_batch, plan_together
@@ -97,7 +97,7 @@ def test_a_batch_gives_each_image_its_own_pixels(codec, monkeypatch):
     images += [images[0][..., 0], images[2].astype(np.uint16) * 200]
     files = [codec.encode(image, 1 + number) for number, image in enumerate(images)]
     alone = [codec.decode(file) for file in files]
-    repeats = 150 if codec.device == "gpu" else 1  # Enough for several plans, and pages that cut images.
+    repeats = 150 if codec.device == "gpu" else 1  # Enough for several plans, and sheets that cut images.
     for decoded, expected in zip(codec.decode_batch(files * repeats), alone * repeats, strict=True):
         assert largest_difference(decoded, expected) <= 257 ** (expected.itemsize - 1)
     assert codec.decode_batch([]) == []
@@ -146,8 +146,8 @@ def test_a_region_reads_only_its_tiles(codec, large, tmp_path):
 
 
 @pytest.mark.parametrize("size", [(40, 7000), (3400, 48)])
-def test_cuts_between_pieces_and_pages_do_not_show(codec, size, monkeypatch):
-    monkeypatch.setattr("unspool.codec.learned.cpu.PAGE_COLUMNS", 0)
+def test_cuts_between_pieces_and_sheets_do_not_show(codec, size, monkeypatch):
+    monkeypatch.setattr("unspool.codec.learned.cpu.SHEET_COLUMNS", 0)
     file = codec.encode(photograph(*size))
     whole = codec.decode(file)
     for top in range(0, size[0], 800):
@@ -169,13 +169,11 @@ def test_any_array_comes_back_within_its_range(codec, height, width, bands, qual
 def test_the_entropy_coder_is_lossless_for_outliers(codec, data, lanes):
     plan = plan_together(codec.checkpoint, [data])
     plan.tiles.table[:, Tile._fields.index("lanes")] = lanes
-    random, backend, entropy = np.random.default_rng(lanes), codec._backend, codec.checkpoint.entropy
+    random, entropy = np.random.default_rng(lanes), codec.checkpoint.entropy
     hyper = random.integers(-127, 128, (plan.tiles.cells, entropy.hyper_channels), np.int8)
     values = random.integers(-32768, 32768, (plan.tiles.latents, entropy.latent_channels), np.int16)
     values >>= random.integers(0, 16, values.shape, np.int16)
-    with backend.active():
-        tables, _ = backend.predict(plan.tiles, backend.xp.asarray(hyper))
-        coded = backend.encode_tiles(plan.tiles, backend.xp.asarray(hyper), backend.xp.asarray(values), tables)
+    coded = tiles_holding(codec, plan.tiles, hyper, values)
     assert np.array_equal(symbols(codec, bitstream.write(read_header(data)._replace(lanes=lanes), coded)), values)
 
 
@@ -189,7 +187,7 @@ def test_threads_share_a_codec(codec):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("count", [10, 20, 40])
-def test_every_shape_of_page_gives_the_same_pixels(count):
+def test_every_shape_of_sheet_gives_the_same_pixels(count):
     from unspool import Codec
 
     codec = Codec(device="gpu")
@@ -201,7 +199,7 @@ def test_every_shape_of_page_gives_the_same_pixels(count):
 @pytest.mark.parametrize("refused", [{(64, 64), (48, 400)}, {(64, 64), (96, 64), (128, 64), (48, 400), (96, 400)}])
 def test_an_engine_that_disagrees_is_not_used(refused, monkeypatch):
     from unspool import Codec
-    from unspool.codec.learned.synthesis import page_engines as gpu_synthesis
+    from unspool.codec.learned.synthesis import sheet_engines as gpu_synthesis
 
     file = Codec(device="gpu").encode(photograph(200, 300).astype(np.uint16) * 257)
     expected, build = Codec(device="gpu").decode(file), gpu_synthesis.fixed_shape_engine

@@ -10,7 +10,7 @@ from unspool.codec.codec import Codec
 from unspool.codec.exact.plan import ExactPlan
 from unspool.codec.format.bitstream import LATENT_PIXELS, parse
 from unspool.codec.learned.backend import check_streams
-from unspool.codec.learned.planning.canvas import Page
+from unspool.codec.learned.planning.canvas import Sheet
 from unspool.codec.learned.planning.plan import CANVAS_COLUMNS, Plan
 from unspool.codec.nodata import mask_of
 from unspool.common.devices import Array
@@ -53,22 +53,22 @@ class StagedCodec(Codec):
 
     def expand(self, sources: Sequence[Source], regions: Regions = None) -> tuple[Array, Array]:
         """The first half of decoding: the synthesis graph's `latents` and `inside`, on one canvas."""
-        plan, page = self._whole_canvas(sources, regions)
+        plan, sheet = self._whole_canvas(sources, regions)
         with self._backend.active():
             symbols = self._backend.decode_tiles(plan)
-            canvas = self._backend.gather(plan, symbols, page)
+            canvas = self._backend.gather(plan, symbols, sheet)
         check_streams(symbols.faults, plan)
         return canvas
 
     def assemble(self, sources: Sequence[Source], blocks: Array, regions: Regions = None) -> list[Array]:
         """The second half: the images in the synthesis graph's output for `expand(sources, regions)`."""
-        plan, page = self._whole_canvas(sources, regions)
-        if blocks.shape != (1, 2 * page.rows, 2 * page.columns, 192):
+        plan, sheet = self._whole_canvas(sources, regions)
+        if blocks.shape != (1, 2 * sheet.rows, 2 * sheet.columns, 192):
             raise InputError(f"blocks has shape {blocks.shape}, which does not belong to these files' canvas.")
         xp = self._backend.xp
         with self._backend.active():
             output = xp.empty(plan.output_size, np.uint8)
-            self._backend.scatter(plan, page, xp.ascontiguousarray(xp.asarray(blocks), np.float16), output)
+            self._backend.scatter(plan, sheet, xp.ascontiguousarray(xp.asarray(blocks), np.float16), output)
             images = self._backend.views(plan, output)
             for image, source, region in zip(images, sources, regions or [None] * len(images), strict=True):
                 stream = parse(source, name := source_name(source))
@@ -78,13 +78,13 @@ class StagedCodec(Codec):
                     )
             return images
 
-    def _whole_canvas(self, sources: Sequence[Source], regions: Regions) -> tuple[Plan, Page]:
+    def _whole_canvas(self, sources: Sequence[Source], regions: Regions) -> tuple[Plan, Sheet]:
         plan = plan_together(self.checkpoint, sources, regions)
-        [page] = self._backend.pages(plan, single=True)
-        if page.rows > self.checkpoint.canvas_rows and self.device == "gpu":
+        [sheet] = self._backend.sheets(plan, single=True)
+        if sheet.rows > self.checkpoint.canvas_rows and self.device == "gpu":
             raise InputError(
-                f"The image is too large to synthesize in one step: it needs a canvas {page.rows * LATENT_PIXELS:,} "
+                f"The image is too large to synthesize in one step: it needs a canvas {sheet.rows * LATENT_PIXELS:,} "
                 f"pixels tall, and the limit is {self.checkpoint.canvas_rows * LATENT_PIXELS:,} by "
                 f"{CANVAS_COLUMNS * LATENT_PIXELS:,} for all bands together. Use compress and decompress instead."
             )
-        return plan, page
+        return plan, sheet

@@ -1,5 +1,6 @@
 """Preparing FP16 graphs for ONNX Runtime and TensorRT. None of this needs a GPU."""
 
+import copy
 import functools
 import hashlib
 import importlib
@@ -19,14 +20,14 @@ Shape: TypeAlias = tuple[int, ...]
 Profile: TypeAlias = dict[str, tuple[Shape, Shape, Shape]]  # each input's smallest, usual and largest shape
 
 
-def cpu_session(path: Path) -> Any:
+def cpu_session(graph: Path | onnx.ModelProto) -> Any:
     """An ONNX Runtime session with the graph's own inputs and outputs that computes in FP32, which CPUs do fast."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = cpu_threads()
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    model = _widened(onnx.load(path, load_external_data=False))
+    model = _widened(onnx.load(graph, load_external_data=False) if isinstance(graph, Path) else copy.deepcopy(graph))
     return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
 
 

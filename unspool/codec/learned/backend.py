@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from types import ModuleType
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
-from unspool.codec.learned.planning.canvas import Page
+from unspool.codec.learned.planning.canvas import Sheet
 from unspool.codec.learned.planning.plan import Plan, Tiles
 from unspool.common.devices import Array
 from unspool.common.errors import InputError
@@ -15,14 +15,36 @@ from unspool.common.errors import InputError
 Synthesize: TypeAlias = Callable[[Array, Array], Array]  # latents, inside -> blocks
 ANALYSIS_WINDOW = 64  # The most latents a side that the encoder's networks take at once.
 HYPER_WINDOW = 32
-LATENT_BOUND = 1024.0
+
+
+class Setting(NamedTuple):
+    """What an image is encoded for."""
+
+    step: int
+    tune: int  # its place in TUNES
+
+
+class Prediction(NamedTuple):
+    """What the integer networks expect of some tiles' latents."""
+
+    tables: Array  # int16 [latents, channels]
+    means: Array  # float16 [latents, mean channels], which are the last
+    gains: Array | None  # float16 [latents, GAINS]
+    context: Any  # What the backend keeps for its later calls.
+
+
+class Quantized(NamedTuple):
+    symbols: Array  # int16 [latents, channels]
+    skips: Array | None  # int32 [tiles, 2]: each pass's first coded table, if there are two passes
+    overflowed: Array  # whether any latent was not finite
 
 
 class Symbols(NamedTuple):
     """Entropy-decoded tiles."""
 
     values: Array  # int16 [latents, channels]
-    means: Array  # float16 [latents, channels]
+    means: Array
+    gains: Array | None
     faults: np.ndarray  # nonzero for each tile whose stream did not end as a valid one does
 
 
@@ -49,30 +71,35 @@ class Backend(Protocol):
     def active(self) -> AbstractContextManager[object]:
         """Hold the device for one call, whose results are finished when the block ends."""
 
-    def analyse(self, image: Array, window: tuple[slice, slice], bands: range, ranges: np.ndarray, step: int) -> Array:
+    def analyse(
+        self, image: Array, window: tuple[slice, slice], bands: range, ranges: np.ndarray, setting: Setting
+    ) -> Array:
         """One plane's latents in a window of pixels, in the corner of an array that the next call may overwrite."""
 
-    def hyper_analyse(self, latents: Array, step: int) -> Array:
+    def hyper_analyse(self, latents: Array, setting: Setting) -> Array:
         """A tile's latents -> [cells, hyper channels]"""
 
-    def predict(self, tiles: Tiles, hyper: Array) -> tuple[Array, Array]:
-        """Each latent's table and mean, from int8 [cells, hyper channels]."""
+    def predict(self, tiles: Tiles, hyper: Array) -> Prediction:
+        """From int8 [cells, hyper channels]."""
 
-    def quantize(self, latents: Array, tables: Array, means: Array, step: int) -> tuple[Array, Array]:
-        """The symbols, rounded with a lean towards the cheaper one, and whether any latent was not finite."""
+    def predict_second_pass(self, tiles: Tiles, prediction: Prediction, symbols: Array) -> None:
+        """Correct the second pass's tables and means, in place, from the first pass's symbols."""
 
-    def encode_tiles(self, tiles: Tiles, hyper: Array, symbols: Array, tables: Array) -> list[bytes]: ...
+    def quantize(self, tiles: Tiles, latents: Array, prediction: Prediction) -> Quantized:
+        """Round each pass in turn, with a lean towards the cheaper symbol. This completes the prediction."""
 
-    def pages(self, plan: Plan, *, single: bool = False) -> list[Page]:
-        """Place the plan on a canvas of its own, and cut that into pages that suit the device."""
+    def encode_tiles(self, tiles: Tiles, hyper: Array, quantized: Quantized, prediction: Prediction) -> list[bytes]: ...
+
+    def sheets(self, plan: Plan, *, single: bool = False) -> list[Sheet]:
+        """Place the plan on a canvas of its own, and cut that into sheets that suit the device."""
 
     def decode_tiles(self, plan: Plan) -> Symbols: ...
 
-    def gather(self, plan: Plan, symbols: Symbols, page: Page) -> tuple[Array, Array]:
-        """The page's `latents` and `inside`."""
+    def gather(self, plan: Plan, symbols: Symbols, sheet: Sheet) -> tuple[Array, Array]:
+        """The sheet's `latents` and `inside`."""
 
-    def scatter(self, plan: Plan, page: Page, blocks: Array, output: Array) -> None:
-        """Write the page's pixels into the plan's output bytes."""
+    def scatter(self, plan: Plan, sheet: Sheet, blocks: Array, output: Array) -> None:
+        """Write the sheet's pixels into the plan's output bytes."""
 
     def views(self, plan: Plan, output: Array) -> list[Array]: ...
 

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from unspool.codec.format.bitstream import LATENT_PIXELS, Header
+from unspool.codec.format.header import TUNES
 from unspool.codec.learned.analysis.planes import band_groups, value_ranges
-from unspool.codec.learned.backend import ANALYSIS_WINDOW, HYPER_WINDOW, Backend
+from unspool.codec.learned.backend import ANALYSIS_WINDOW, HYPER_WINDOW, Backend, Setting
 from unspool.codec.learned.checkpoint import Checkpoint
 from unspool.codec.learned.planning.plan import Tiles, as_table
 from unspool.common.devices import Array
@@ -26,63 +27,68 @@ class Encoder:
         self, images: Sequence[Array], quality: float, tune: str, effort: int
     ) -> list[tuple[Header, list[bytes]]]:
         """Coding a tile is slow but takes only one warp, so the tiles of several images are coded together."""
-        step = self._checkpoint.step(quality)
+        setting = Setting(self._checkpoint.step(quality, tune), TUNES.index(tune))
         headers: list[Header] = []
         files: list[list[bytes]] = [[] for _ in images]
-        pending = self._tiles(images, float(quality), step, headers)
+        pending = self._tiles(images, float(quality), setting, effort, headers)
         while group := list(itertools.islice(pending, self._backend.tiles_at_once)):
-            owners, parts = zip(*group, strict=True)
-            coded = self._encode_tiles(parts, [headers[owner].lanes for owner in owners], step)
+            owners, parts, cells = zip(*group, strict=True)
+            coded = self._encode_tiles(parts, cells, [headers[owner].lanes for owner in owners], setting)
             for owner, tile in zip(owners, coded, strict=True):
                 files[owner].append(tile)
         return [(header._replace(tune=tune), tiles) for header, tiles in zip(headers, files, strict=True)]
 
     def _tiles(
-        self, images: Sequence[Array], quality: float, step: int, headers: list[Header]
-    ) -> Iterator[tuple[int, Array]]:
-        """Yield each tile's image number and latents, and add each image's header to `headers`."""
+        self, images: Sequence[Array], quality: float, setting: Setting, effort: int, headers: list[Header]
+    ) -> Iterator[tuple[int, Array, Array]]:
+        """Yield each tile's image number, latents and hyper-latents, and add each image's header to `headers`."""
         for number, given in enumerate(images):
             shape, dtype = given.shape, given.dtype.newbyteorder("=")
             image = self._xp.asarray(given.astype(dtype, copy=False), order="C").reshape(*shape[:2], -1)
             groups, ranges = band_groups(image.shape[2]), value_ranges(image)
-            tile, lanes = _tile_and_lanes(*shape[:2])
+            tile, lanes = _tile_and_lanes(*shape[:2], tiles_choose=bool(self._checkpoint.entropy.context))
             bands = bytes(map(len, groups)), tuple(ranges.ravel().tolist())
-            headers.append(Header(shape, dtype, quality, self._checkpoint.identity, step, tile, lanes, *bands))
+            headers.append(Header(shape, dtype, quality, self._checkpoint.identity, setting.step, tile, lanes, *bands))
             side = tile // LATENT_PIXELS
             for group in groups:
-                latents = self._analyse(image, group, ranges, step)
+                latents = self._analyse(image, group, ranges, setting)
                 for top, left in itertools.product(range(0, latents.shape[0], side), range(0, latents.shape[1], side)):
-                    yield number, latents[top : top + side, left : left + side]
+                    part = latents[top : top + side, left : left + side]
+                    yield number, part, self._backend.hyper_analyse(part, setting)
 
-    def _analyse(self, image: Array, bands: range, ranges: np.ndarray, step: int) -> Array:
+    def _analyse(self, image: Array, bands: range, ranges: np.ndarray, setting: Setting) -> Array:
         rows, columns = (-(-side // LATENT_PIXELS) for side in image.shape[:2])
         latents = self._xp.empty((rows, columns, self._checkpoint.latent_channels), np.float16)
         for down, kept_rows in _windows(rows, self._checkpoint.analysis_halo):
             for across, kept_columns in _windows(columns, self._checkpoint.analysis_halo):
-                found = self._backend.analyse(image, (_in_pixels(down), _in_pixels(across)), bands, ranges, step)
+                found = self._backend.analyse(image, (_in_pixels(down), _in_pixels(across)), bands, ranges, setting)
                 latents[down, across][kept_rows, kept_columns] = found[kept_rows, kept_columns]
         return latents
 
-    def _encode_tiles(self, parts: Sequence[Array], lanes: Sequence[int], step: int) -> list[bytes]:
+    def _encode_tiles(
+        self, parts: Sequence[Array], cells: Sequence[Array], lanes: Sequence[int], setting: Setting
+    ) -> list[bytes]:
         xp, backend = self._xp, self._backend
-        shapes = [(*part.shape[:2], step, count) for part, count in zip(parts, lanes, strict=True)]
+        shapes = [(*part.shape[:2], *setting, count) for part, count in zip(parts, lanes, strict=True)]
         tiles = Tiles(as_table(shapes), np.zeros(len(parts), np.int64))
-        cells = xp.concatenate([backend.hyper_analyse(part, step) for part in parts])
-        hyper = xp.rint(cells).clip(-127, 127).astype(np.int8)
-        tables, means = backend.predict(tiles, hyper)
+        hyper = xp.rint(xp.concatenate(cells)).clip(-127, 127).astype(np.int8)
+        prediction = backend.predict(tiles, hyper)
         latents = xp.concatenate([part.reshape(-1, part.shape[2]) for part in parts])
-        symbols, overflowed = backend.quantize(latents, tables, means, step)
-        coded = backend.encode_tiles(tiles, hyper, symbols, tables)
-        if overflowed:
+        quantized = backend.quantize(tiles, latents, prediction)
+        coded = backend.encode_tiles(tiles, hyper, quantized, prediction)
+        if quantized.overflowed:
             raise InputError(f"The networks in {self._checkpoint.folder} overflow on this image. Train them further.")
         return coded
 
 
-def _tile_and_lanes(height: int, width: int) -> tuple[int, int]:
-    """Each lane costs four bytes, so a small image gets only as many as make it decode as fast as a whole tile."""
+def _tile_and_lanes(height: int, width: int, *, tiles_choose: bool) -> tuple[int, int]:
+    """Each lane costs four bytes, so a small image gets only as many as make it decode as fast as a whole tile.
+
+    Where tiles choose their own lanes, these are the fewest that they may.
+    """
     if height * width >= HUGE_PIXELS:
         return HUGE_TILE, 32
-    share = min(height, TILE) * min(width, TILE) / TILE**2
+    share = 0 if tiles_choose else min(height, TILE) * min(width, TILE) / TILE**2
     return TILE, next(lanes for lanes in (1, 2, 4, 8, 16, 32) if lanes >= 32 * share)
 
 

@@ -1,35 +1,50 @@
-"""The codec's CUDA kernels, compiled on first use."""
+"""The learned method's CUDA kernels, and what Python declares for them."""
 
-import functools
 from pathlib import Path
-from typing import Any
 
-import cupy
-import numpy as np
+from unspool.codec.format.bitstream import STEP_OCTAVE
+from unspool.codec.learned.entropy import model, rans
+from unspool.codec.learned.planning.plan import Piece, Tile
+from unspool.common.kernels import Kernels, c_constants, c_struct
 
-SOURCES = (
-    "planning/plan.cuh",
+LAYER_POSITIONS, LAYER_THREADS = 128, 256  # of one block of scales.cu
+DECODE_THREADS, ENCODE_THREADS = 128, 512
+
+KERNELS = Kernels(
+    Path(__file__).parent,
+    "common.cuh",
+    "entropy/passes.cuh",
     "entropy/rans_decode.cu",
     "entropy/rans_encode.cu",
     "entropy/scales.cu",
+    "entropy/context.cu",
+    "entropy/quantize.cu",
     "synthesis/canvas.cu",
     "analysis/windows.cu",
+    preamble=c_struct(
+        Tile,
+        "__device__ int cell_rows() const { return (int)(rows + 3) >> 2; }",
+        "__device__ int cell_columns() const { return (int)(columns + 3) >> 2; }",
+    )
+    + c_struct(Piece)
+    + c_constants(
+        ALL_LATENTS=model.ALL_LATENTS,
+        CHANNELS_A_GAIN=model.CHANNELS_A_GAIN,
+        DECODE_THREADS=DECODE_THREADS,
+        ENCODE_THREADS=ENCODE_THREADS,
+        FIXED_POINT_BITS=model.FIXED_POINT_BITS,
+        GAIN_BOUND=model.GAIN_BOUND,
+        GAINS=model.GAINS,
+        LANE_SYMBOLS=rans.LANE_SYMBOLS,
+        LARGEST_SKIPPED=model.LARGEST_SKIPPED,
+        LATENT_BOUND=model.LATENT_BOUND,
+        LAYER_POSITIONS=LAYER_POSITIONS,
+        LAYER_THREADS=LAYER_THREADS,
+        LOWEST_STATE=rans.LOWEST_STATE,
+        PREFIX_BYTES=model.PREFIX_BYTES,
+        SIGNED_CHANNELS=model.SIGNED_CHANNELS,
+        SIGNED_FACTOR=model.SIGNED_FACTOR,
+        STEP_OCTAVE=STEP_OCTAVE,
+    ),
 )
-_C_TYPES = {int: np.int32, float: np.float32}
-
-
-@functools.cache
-def _module() -> cupy.RawModule:
-    source = "\n".join((Path(__file__).parent / name).read_text() for name in SOURCES)
-    return cupy.RawModule(code=source, options=("--std=c++17",))
-
-
-@functools.cache
-def _kernel(name: str, device: int) -> cupy.RawKernel:
-    return _module().get_function(name)
-
-
-def launch(name: str, grid: tuple[int, ...], block: tuple[int, ...], *arguments: Any) -> None:
-    """Run a kernel on the current stream. Python numbers are passed as `int` and `float`."""
-    values = [_C_TYPES[type(value)](value) if type(value) in _C_TYPES else value for value in arguments]
-    _kernel(name, cupy.cuda.runtime.getDevice())(grid, block, tuple(values))
+launch = KERNELS.launch

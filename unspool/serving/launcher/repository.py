@@ -159,11 +159,11 @@ def normalize_pipeline(device: Device) -> Path:
 
 def copy_checkpoint(source: Path | None, target: Path) -> Path:
     """The models get copies, so that training into the same folder can never pair new tables with an old engine."""
-    from unspool.codec.learned.checkpoint import FILES, load_checkpoint
+    from unspool.codec.learned.checkpoint import load_checkpoint
 
     folder = load_checkpoint(source).folder
     target.mkdir()
-    for name in FILES:
+    for name in load_checkpoint(source).files:
         shutil.copyfile(folder / name, target / name)
     return target
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from unspool.codec.format.bitstream import LATENT_PIXELS
 from unspool.common.devices import Array, to_host
 
 
@@ -29,3 +30,14 @@ def unit_plane(image: np.ndarray, bands: range, ranges: np.ndarray) -> np.ndarra
         plane[..., channel] = image[..., band] * np.float32(1 / max(high - low, 1))
         plane[..., channel] -= low / max(high - low, 1) + 0.5
     return plane
+
+
+def edge_padded(array: np.ndarray, multiple: int) -> np.ndarray:
+    return np.pad(array, [*((0, -side % multiple) for side in array.shape[:2]), (0, 0)], "edge")
+
+
+def plane_blocks(image: np.ndarray, bands: range, ranges: np.ndarray) -> np.ndarray:
+    """`unit_plane` in whole latents, with each 8x8 square folded into 192 channels."""
+    plane = unit_plane(edge_padded(image, LATENT_PIXELS), bands, ranges)
+    squares = plane.reshape(plane.shape[0] // 8, 8, -1, 24).transpose(0, 2, 1, 3)
+    return squares.reshape(*squares.shape[:2], -1)

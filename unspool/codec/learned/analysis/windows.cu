@@ -1,10 +1,10 @@
-// Filling the encoder's fixed windows, and rounding its latents. Edges are repeated as far as the next whole unit.
+// Filling the encoder's fixed windows. Edges are repeated as far as the next whole unit.
 
 // Block (x, y) is one 8x8 square of the window, and a thread is one of its 192 values.
 extern "C" __global__ void fill_blocks(const u8* image, int sample_bytes, int width, int bands, int top, int left,
                                        int rows, int columns, int first_band, int band_step, int low0, int high0,
-                                       int low1, int high1, int low2, int high2, float log_step, f16* blocks,
-                                       f16* inside, f16* log_step_input) {
+                                       int low1, int high1, int low2, int high2, float log_step, float vision,
+                                       f16* blocks, f16* inside, f16* log_step_input, f16* vision_input) {
   const bool within = blockIdx.y / 2 * 16 < rows && blockIdx.x / 2 * 16 < columns;
   const int channel = threadIdx.x % 3;
   float value = 0;
@@ -20,33 +20,17 @@ extern "C" __global__ void fill_blocks(const u8* image, int sample_bytes, int wi
   blocks[(blockIdx.y * gridDim.x + blockIdx.x) * 192 + threadIdx.x] = bounded_f16(value);
   if (threadIdx.x || (blockIdx.x | blockIdx.y) & 1) return;
   inside[blockIdx.y / 2 * (gridDim.x / 2) + blockIdx.x / 2] = bounded_f16(within);
-  if (blockIdx.x + blockIdx.y == 0) *log_step_input = bounded_f16(log_step);
+  if (blockIdx.x + blockIdx.y == 0) *log_step_input = bounded_f16(log_step), *vision_input = bounded_f16(vision);
 }
 
 // Block (x, y) is one latent of the window, and a thread is eight of its channels.
 extern "C" __global__ void fill_latents(const uint4* latents, int row_stride, int rows, int columns, float log_step,
-                                        uint4* features, f16* inside, f16* log_step_input) {
+                                        float vision, uint4* features, f16* inside, f16* log_step_input, f16* vision_input) {
   const bool within = (blockIdx.y & ~3) < rows && (blockIdx.x & ~3) < columns;
   const i64 source = (i64)min((int)blockIdx.y, rows - 1) * row_stride + min((int)blockIdx.x, columns - 1);
   const int target = blockIdx.y * gridDim.x + blockIdx.x;
   features[target * blockDim.x + threadIdx.x] = within ? latents[source * blockDim.x + threadIdx.x] : uint4{};
   if (threadIdx.x) return;
   inside[target] = bounded_f16(within);
-  if (target == 0) *log_step_input = bounded_f16(log_step);
-}
-
-// A block is one latent.
-extern "C" __global__ void quantize(const f16* latents, const f16* means, const short* tables, int channels,
-                                    const float* channel_steps, float log_step, const float* rounding,
-                                    int rounding_columns, short* symbols, u8* overflowed) {
-  for (int channel = threadIdx.x; channel < channels; channel += blockDim.x) {
-    const i64 place = (i64)blockIdx.x * channels + channel;
-    const float step = exp2f(channel_steps[channel] + channel_steps[channels + channel] * log_step);
-    const float residual = (widen(latents[place]) - widen(means[place])) / step;
-    if (!(fabsf(residual) < 3e38f)) *overflowed = 1;
-    const float distance = fminf(fabsf(residual), 32766);
-    const float threshold = rounding[tables[place] * rounding_columns + min((int)distance, rounding_columns - 1)];
-    const int magnitude = distance + (1 - threshold);
-    symbols[place] = residual < 0 ? -magnitude : magnitude;
-  }
+  if (target == 0) *log_step_input = bounded_f16(log_step), *vision_input = bounded_f16(vision);
 }

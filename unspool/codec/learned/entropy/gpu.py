@@ -1,4 +1,4 @@
-"""Entropy coding on the GPU: the integer scale network and rANS."""
+"""Entropy coding on the GPU: the integer networks and rANS."""
 
 import itertools
 from typing import NamedTuple
@@ -7,38 +7,38 @@ import cupy
 import numpy as np
 
 from unspool.codec.format.bitstream import CELL_LATENTS
-from unspool.codec.learned.backend import Symbols
-from unspool.codec.learned.entropy.model import EntropyModel, Layer, Tables
-from unspool.codec.learned.kernels import launch
+from unspool.codec.format.header import TUNES
+from unspool.codec.learned.backend import Prediction, Quantized, Symbols
+from unspool.codec.learned.checkpoint import Checkpoint
+from unspool.codec.learned.entropy.buckets import bucket_arrays
+from unspool.codec.learned.entropy.model import GAINS, Layer
+from unspool.codec.learned.kernels import DECODE_THREADS, ENCODE_THREADS, LAYER_POSITIONS, LAYER_THREADS, launch
 from unspool.codec.learned.planning.plan import Plan, Tiles
 from unspool.common.devices import Array
 
-READ_PAST = 4096  # The rANS kernels check their cursor only once a run.
+READ_PAST = 256  # The rANS kernels read a tile's states before they check its length, and its bytes 16 at a time.
+SECOND_PASS_DENSITY = 3  # A layer runs at 2^density positions of each cell.
+FILLING_BLOCKS = 1024  # With fewer blocks than this, a layer's outputs are shared out among more.
+NULL = np.uintp(0)
 
 
 def _layer_arrays(layer: Layer) -> tuple[cupy.ndarray, ...]:
-    """Weights in the order that kernels/scales.cu loads them, multipliers, and (bias, slope) pairs."""
+    """Weights in the order that kernels/scales.cu loads them, multipliers, and each tuning's (bias, slope) pairs."""
     outputs = len(layer.weight)
-    weights = layer.weight.reshape(outputs // 64, 4, 8, 2, -1, 4, 16).transpose(0, 4, 2, 1, 3, 5, 6)
-    arrays = (weights, layer.affine[0].astype(np.int32), layer.affine[1:].T)
+    weights = layer.weight.reshape(outputs // 64, 8, 4, 2, -1, 4, 2, 2, 4).transpose(0, 4, 6, 2, 1, 5, 7, 3, 8)
+    offsets = [np.stack([layer.offsets(0, tune), layer.affine[2]], 1) for tune in range(len(TUNES))]
+    arrays = (weights, layer.affine[0].astype(np.int32), np.stack(offsets))
     return tuple(cupy.asarray(np.ascontiguousarray(array)) for array in arrays)
 
 
-def _summaries(tables: Tables) -> np.ndarray:
-    """What kernels/rans_decode.cu loads ahead for each table."""
-    first, escape = tables.starts[:-1], tables.starts[1:] - 1
-    zero, one, minus_one = (tables.entries.take(first + place, mode="clip") >> 16 for place in range(3))
-    return np.stack([first, escape, zero, np.where(escape > first + 2, one | minus_one << 16, 0)], 1).astype(np.uint32)
-
-
-class Upload(NamedTuple):
+class PlanOnGpu(NamedTuple):
     tiles: np.uintp
     pieces: np.uintp
     coded: np.uintp
     memory: object
 
 
-def uploaded(plan: Plan) -> Upload:
+def uploaded(plan: Plan) -> PlanOnGpu:
     """Where the plan's tables and coded bytes are on the GPU, after one transfer."""
     if plan.uploaded is None:
         tables = [table.data.cast("B") for table in (plan.tiles.table, plan.pieces)]
@@ -49,64 +49,128 @@ def uploaded(plan: Plan) -> Upload:
             room[position : position + len(part)] = part
             position += len(part)
         on_gpu.copy_from_host_async(pinned.ptr, size)
-        plan.uploaded = Upload._make([*(np.uintp(on_gpu.ptr + start) for start in starts), (pinned, on_gpu)])
+        plan.uploaded = PlanOnGpu._make([*(np.uintp(on_gpu.ptr + start) for start in starts), (pinned, on_gpu)])
     return plan.uploaded
 
 
+class _Cells(NamedTuple):
+    """Some tiles on the GPU."""
+
+    number: int
+    tiles: Array  # their table
+    owners: cupy.ndarray  # each cell's tile
+    hyper_tables: cupy.ndarray  # each hyper-latent's probability table
+
+
+def or_null(array: cupy.ndarray | None) -> Array:
+    return NULL if array is None else array
+
+
 class GpuEntropyCoder:
-    def __init__(self, entropy: EntropyModel) -> None:
-        self._entropy = entropy
-        self._tables = [cupy.asarray(array) for array in (_summaries(entropy.tables), *entropy.tables[1:])]
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint, self._entropy = checkpoint, checkpoint.entropy
+        entropy = self._entropy
+        self._tables = [cupy.asarray(array) for array in entropy.tables]
+        self._buckets = [cupy.asarray(array) for array in bucket_arrays(entropy.tables)]
+        self._vision_marks = cupy.asarray(entropy.vision_marks)
         self._reciprocals = cupy.asarray(np.uint32(2**32 - 1) // (entropy.tables.entries >> 16))
-        self._layers = [_layer_arrays(layer) for layer in entropy.layers]
-        self._hyper_affine, self._hyper_tables, self._latent_tables = map(
-            cupy.asarray, (entropy.hyper_affine, entropy.hyper_tables, entropy.latent_tables)
+        self._layers = {id(layer): _layer_arrays(layer) for layer in (*entropy.layers, *(entropy.context or ())[:2])}
+        self._activity = entropy.context and cupy.asarray(entropy.context.activity)
+        self._rounding = cupy.asarray(checkpoint.rounding, order="C")
+        self._hyper_affine, self._hyper_tables, self._latent_tables, self._channel_steps = map(
+            cupy.asarray, (entropy.hyper_affine, entropy.hyper_tables, entropy.latent_tables, entropy.channel_steps)
         )
 
-    def _prepare_cells(self, tiles: Tiles, table: Array) -> tuple[cupy.ndarray, cupy.ndarray]:
-        """Each cell's tile, and each hyper-latent's probability table."""
-        channels, cell_tiles = self._entropy.hyper_channels, cupy.empty(tiles.cells, np.int32)
-        ids = cupy.empty((tiles.cells, channels), np.int16)
+    def _cells(self, tiles: Tiles, table: Array) -> _Cells:
+        channels = self._entropy.hyper_channels
+        owners, hyper_tables = cupy.empty(tiles.cells, np.int32), cupy.empty((tiles.cells, channels), np.int16)
         choices = (self._hyper_affine, self._hyper_tables, len(self._hyper_tables))
-        launch("prepare_cells", (len(tiles),), (128,), table, *choices, channels, cell_tiles, ids)
-        return cell_tiles, ids
+        launch("prepare_cells", (len(tiles),), (128,), table, *choices, channels, owners, hyper_tables)
+        return _Cells(tiles.cells, table, owners, hyper_tables)
 
-    def _predict(
-        self, tiles: Tiles, table: Array, cell_tiles: cupy.ndarray, features: cupy.ndarray
-    ) -> tuple[cupy.ndarray, cupy.ndarray]:
-        ids = cupy.empty((tiles.latents, self._entropy.latent_channels), np.int16)
-        means = cupy.empty(ids.shape, np.float16)
-        level = 0
-        for number, (layer, arrays) in enumerate(zip(self._entropy.layers, self._layers, strict=True)):
-            outputs, side, _, inputs = layer.weight.shape
-            positions = tiles.cells * 4**level
-            size = ((-(-positions // 128) * (outputs // 64),), (128,))
-            arguments = (table, cell_tiles, features, *arrays, positions, level, inputs, outputs, side)
-            if number == len(self._layers) - 1:
-                launch("last_layer", *size, *arguments, self._latent_tables, len(self._latent_tables), ids, means)
-            else:
-                features = cupy.empty(positions * outputs, np.uint8)
-                launch("hidden_layer" if number else "first_layer", *size, *arguments, layer.upsample, features)
-                level += layer.upsample - 1
-        return ids, means
+    def _run_layer(self, kernel: str, layer: Layer, cells: _Cells, density: int, rows: Array, *rest: object) -> None:
+        """`rows` has one for each position, which starts with its inputs."""
+        outputs, side, _, inputs = layer.weight.shape
+        positions = cells.number << density
+        blocks = -(-positions // LAYER_POSITIONS)
+        launch(
+            kernel, (blocks, min(-(-outputs // 128), -(-FILLING_BLOCKS // blocks))), (LAYER_THREADS,),
+            cells.tiles, cells.owners, rows, *self._layers[id(layer)], positions, density, inputs, rows.shape[1],
+            outputs, side, *rest,
+        )  # fmt: skip
 
-    def predict(self, tiles: Tiles, hyper: cupy.ndarray) -> tuple[cupy.ndarray, cupy.ndarray]:
-        table = cupy.asarray(tiles.table)
-        return self._predict(tiles, table, self._prepare_cells(tiles, table)[0], hyper)
+    def _last_arguments(self, prediction: Prediction) -> tuple[object, ...]:
+        tables, means, gains, _ = prediction
+        return (
+            tables.shape[1],
+            self._latent_tables,
+            len(self._latent_tables),
+            tables,
+            means.shape[1],
+            means,
+            or_null(gains),
+        )
+
+    def _predict(self, tiles: Tiles, cells: _Cells, features: cupy.ndarray) -> Prediction:
+        density, (*hidden, last) = 0, self._entropy.layers
+        for number, layer in enumerate(hidden):
+            width, finer = len(layer.weight) // layer.upsample**2, density + 2 * (layer.upsample - 1)
+            results = cupy.empty((cells.number << finer, width), np.uint8)
+            kernel = "hidden_layer" if number else "first_layer"
+            self._run_layer(kernel, layer, cells, density, features, layer.upsample, results, width)
+            features, density = results, finer
+        tables = cupy.empty((tiles.latents, self._entropy.latent_channels), np.int16)
+        means = cupy.empty((tiles.latents, self._entropy.mean_channels), np.float16)
+        gains = self._entropy.context and cupy.empty((tiles.latents, GAINS), np.float16)
+        prediction = Prediction(tables, means, gains, (cells, features))
+        self._run_layer("last_layer", last, cells, density, features, *self._last_arguments(prediction))
+        return prediction
+
+    def predict(self, tiles: Tiles, hyper: cupy.ndarray) -> Prediction:
+        return self._predict(tiles, self._cells(tiles, cupy.asarray(tiles.table)), hyper)
+
+    def predict_second_pass(self, tiles: Tiles, prediction: Prediction, symbols: cupy.ndarray) -> None:
+        assert self._entropy.context
+        (hidden, head, _), (cells, features) = self._entropy.context, prediction.context
+        channels, width = symbols.shape[1], head.weight.shape[3]
+        rows = cupy.empty((cells.number << SECOND_PASS_DENSITY, width), np.uint8)
+        launch(
+            "context_rows", (cells.number,), (channels // 16, 1 << SECOND_PASS_DENSITY), cells.tiles, cells.owners,
+            len(rows), features, features.shape[1], symbols, channels, self._activity, rows, width,
+        )  # fmt: skip
+        ends = np.uintp(rows.data.ptr + hidden.weight.shape[3])
+        self._run_layer("hidden_layer", hidden, cells, SECOND_PASS_DENSITY, rows, 1, ends, width)
+        arguments = (*self._last_arguments(prediction), self._channel_steps)
+        self._run_layer("last_context_layer", head, cells, SECOND_PASS_DENSITY, rows, *arguments)
+
+    def quantize(self, tiles: Tiles, latents: cupy.ndarray, prediction: Prediction) -> Quantized:
+        tables, means, gains, (cells, _) = prediction
+        symbols, overflowed = cupy.empty_like(tables), cupy.zeros((), np.uint8)
+        skips = self._entropy.context and cupy.full((len(tiles), 2), self._checkpoint.skipped_tables, np.int32)
+        most = max(tile.rows * tile.columns for tile in tiles)
+        size = (-(-most // len(self._entropy.passes)), len(tiles)), (64,)
+        arrays = (latents, means, or_null(gains), tables, tables.shape[1], means.shape[1], self._channel_steps)
+        for parity in self._entropy.passes:
+            shared = (cells.tiles, parity, *arrays)
+            if parity == 1:
+                self.predict_second_pass(tiles, prediction, symbols)
+            if skips is not None:
+                launch("limit_skips", *size, *shared, skips)
+            rounding = (self._rounding, self._rounding.shape[1])
+            launch("quantize", *size, *shared, or_null(skips), *rounding, symbols, overflowed)
+        return Quantized(symbols, skips, overflowed)
 
     def encode_tiles(
-        self, tiles: Tiles, hyper: cupy.ndarray, symbols: cupy.ndarray, tables: cupy.ndarray
+        self, tiles: Tiles, hyper: cupy.ndarray, quantized: Quantized, prediction: Prediction
     ) -> list[bytes]:
-        table = cupy.asarray(tiles.table)
-        _, hyper_ids = self._prepare_cells(tiles, table)
-        hyper_channels, channels = self._entropy.hyper_channels, self._entropy.latent_channels
-        cells = max(tile.cells[0] * tile.cells[1] for tile in tiles)
-        room = 32 + cells * (CELL_LATENTS**2 * channels + hyper_channels)
-        work, coded = cupy.empty((len(tiles), room), np.uint64), cupy.empty((len(tiles), 4 * room), np.uint8)
-        lengths = cupy.empty(len(tiles), np.int32)
+        cells, hyper_channels, channels = prediction.context[0], hyper.shape[1], self._entropy.latent_channels
+        room = 64 + max(tile.cells[0] * tile.cells[1] for tile in tiles) * (CELL_LATENTS**2 * channels + hyper_channels)
+        work, listed = cupy.empty((len(tiles), room), np.uint64), cupy.empty((len(tiles), room), np.int16)
+        coded, lengths = cupy.empty((len(tiles), 4 * room), np.uint8), cupy.empty(len(tiles), np.int32)
         launch(
-            "encode_tiles", (len(tiles),), (512,), table, *self._tables[:2], self._reciprocals,
-            hyper_channels, hyper, hyper_ids, channels, symbols, tables, room, work, coded, lengths,
+            "encode_tiles", (len(tiles),), (ENCODE_THREADS,), cells.tiles, *self._tables[:2], self._reciprocals,
+            hyper_channels, hyper, cells.hyper_tables, channels, quantized.symbols, prediction.tables,
+            or_null(quantized.skips), room, work, listed, coded, lengths,
         )  # fmt: skip
         lengths = lengths.get()
         heads = coded[:, : int(lengths.max())].get()
@@ -114,21 +178,18 @@ class GpuEntropyCoder:
 
     def decode_tiles(self, plan: Plan) -> Symbols:
         table, _, coded, _ = uploaded(plan)
-        cell_tiles, hyper_ids = self._prepare_cells(plan.tiles, table)
-        count = len(plan.tiles)
-        hyper, resume = cupy.empty(hyper_ids.shape, np.int8), cupy.empty((count, 33), np.uint32)
-        shared = (table, coded, *self._tables)
-        launch("decode_hyper", (count,), (32,), *shared, self._entropy.hyper_channels, hyper_ids, hyper, resume)
-        values, means = self._predict(plan.tiles, table, cell_tiles, hyper)
+        entropy, cells, count = self._entropy, self._cells(plan.tiles, table), len(plan.tiles)
+        hyper, resume = cupy.empty((cells.number, entropy.hyper_channels), np.int8), cupy.empty((count, 33), np.uint32)
+        shared = (table, coded, *self._buckets, *self._tables, len(entropy.tables.shortcuts), resume)
+        arguments = (entropy.prefix_bytes, entropy.hyper_channels, cells.hyper_tables, hyper)
+        launch("decode_hyper", (count,), (DECODE_THREADS,), *shared, *arguments)
+        prediction = self._predict(plan.tiles, cells, hyper)
         faults = cupy.cuda.alloc_pinned_memory(count)  # The kernel writes to the host directly, which saves a wait.
-        launch(
-            "decode_latents",
-            (count,),
-            (32,),
-            *shared,
-            self._entropy.latent_channels,
-            values,
-            resume,
-            np.uintp(faults.ptr),
-        )
-        return Symbols(values, means, np.frombuffer(faults, np.uint8, count))
+        for parity in entropy.passes:
+            if parity == 1:
+                self.predict_second_pass(plan.tiles, prediction, prediction.tables)
+            launch(
+                "decode_latents", (count,), (DECODE_THREADS,), *shared, parity, entropy.latent_channels,
+                prediction.tables, np.uintp(faults.ptr),
+            )  # fmt: skip
+        return Symbols(*prediction[:3], np.frombuffer(faults, np.uint8, count))

@@ -1,10 +1,19 @@
-"""Interleaved rANS on the CPU. kernels/rans_*.cu code the same bytes."""
+"""Interleaved rANS on the CPU. rans_*.cu code the same bytes.
+
+An rANS coder keeps one integer, its state, that grows with each symbol by the symbol's cost in bits and sheds whole
+bytes as it does. Each symbol needs the state that the last one left, so one coder cannot be parallel. A tile therefore
+has up to 32 coders, its lanes, which take the symbols in turn and share one stream of bytes. A GPU runs a lane on each
+thread of a warp. Decoding undoes encoding exactly, so the encoder works from the last symbol to the first.
+"""
 
 import numpy as np
 
 from unspool.common.jit import jit
 
 LOWEST_STATE = 1 << 24
+MOST_LANES = 32
+# A lane wastes nearly four bytes, and a batch waits for its longest lane. So a tile gets a lane for this many symbols.
+LANE_SYMBOLS = 4096
 
 
 @jit
@@ -18,10 +27,10 @@ def decode(
     shortcuts: np.ndarray,
 ) -> int:
     """Replace each table number in `values` with its symbol, and return the cursor. Past its end, `coded` repeats
-    its last byte, and the caller finds the cursor out of place."""
-    last, lane_mask = len(coded) - 1, len(states) - 1
+    its last byte, and the caller finds the cursor out of place. Afterwards, the lane whose turn is next is first."""
+    last, lane = len(coded) - 1, 0
     for index in range(len(values)):
-        table, state = values[index], states[index & lane_mask]
+        table, state = values[index], states[lane]
         slot = state & 0xFFFF
         first = starts[table]
         place = np.int64(shortcuts[table, slot >> 8])
@@ -34,12 +43,14 @@ def decode(
             if state < LOWEST_STATE:
                 state = state << 8 | np.int64(coded[min(cursor, last)])
                 cursor += 1
-        states[index & lane_mask] = state
+        states[lane] = state
+        lane = lane + 1 if lane + 1 < len(states) else 0
         if first + place + 1 == starts[table + 1]:
             values[index] = np.int64(coded[min(cursor, last)]) | np.int64(coded[min(cursor + 1, last)]) << 8
             cursor += 2
         else:
             values[index] = (place + 1 >> 1) if place & 1 else -(place >> 1)
+    states[:] = np.roll(states, -lane)
     return cursor
 
 
@@ -54,9 +65,10 @@ def encode(
     entries: np.ndarray,
 ) -> int:
     """Write the symbols backwards from `cursor`, at most four bytes each, and return the cursor."""
-    lane_mask = len(states) - 1
+    lane = len(symbols) % len(states)
     for index in range(len(symbols) - 1, -1, -1):
-        symbol, table, state = np.int64(symbols[index]), tables[index], states[index & lane_mask]
+        lane = (lane or len(states)) - 1
+        symbol, table, state = np.int64(symbols[index]), tables[index], states[lane]
         escape = starts[table + 1] - 1
         place = min(starts[table] + (2 * symbol - 1 if symbol > 0 else -2 * symbol), escape)
         if place == escape:
@@ -68,5 +80,5 @@ def encode(
             cursor -= 1
             coded[cursor] = state & 0xFF
             state >>= 8
-        states[index & lane_mask] = (state // frequency << 16) + state % frequency + (entry & 0xFFFF)
+        states[lane] = (state // frequency << 16) + state % frequency + (entry & 0xFFFF)
     return cursor

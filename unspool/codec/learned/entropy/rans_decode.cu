@@ -1,5 +1,6 @@
-// Interleaved rANS: one warp a tile, one thread a lane. rans.py reads the same bytes.
-// A tile's time is one warp's latency, so whatever does not depend on the state is loaded a run of steps ahead.
+// Interleaved rANS: one block a tile, of which one warp decodes, a thread a lane. rans.py reads the same bytes.
+// A tile's time is that warp's latency, so the whole block first lists the few symbols that are coded, and fetches their
+// bytes. The warp then finds each symbol with one load, from the buckets that buckets.py explains.
 
 // One block a tile: record which tile each cell belongs to, and each hyper-latent's table.
 extern "C" __global__ void prepare_cells(const Tile* tiles, const i64* affine, const short* choices, int choice_count,
@@ -8,133 +9,164 @@ extern "C" __global__ void prepare_cells(const Tile* tiles, const i64* affine, c
   const int cells = tile.cell_rows() * tile.cell_columns();
   for (int cell = threadIdx.x; cell < cells; cell += blockDim.x) cell_tiles[tile.first_cell + cell] = blockIdx.x;
   for (int channel = threadIdx.x; channel < channels; channel += blockDim.x) {
-    const i64 choice = (affine[channel] + affine[channels + channel] * tile.step) >> FIXED_POINT_BITS;
-    const short table = choices[clamped(choice, choice_count - 1)];
+    const i64 value = affine[channel] + affine[channels + channel] * tile.step + affine[2 * channels + channel] * tile.tune;
+    const short table = choices[clamped(value >> FIXED_POINT_BITS, choice_count - 1)];
     for (int cell = 0; cell < cells; ++cell) tables[(tile.first_cell + cell) * channels + channel] = table;
   }
 }
 
-constexpr int RUN = 8;
-
-// A hostile stream may read past its tile, by at most the four bytes a symbol of two runs. The upload has room.
-struct Reader {
-  const uint4* summaries;  // first entry, escape entry, frequency of 0, frequencies of 1 and -1 unless they are escapes
+struct Lookup {
+  const int2* scales;    // for each table: where its buckets are, and the shift that picks one
+  const uint4* buckets;  // start of the first entry, frequencies of it and the next, and both their symbols
+  const int* starts;
   const u32* entries;
   const u16* shortcuts;
-  const u8* coded;
-  u32 length, cursor, state;
-  u32 window;  // this lane's byte of those that come next
-
-  __device__ int next_symbol(u32 table, uint4 summary) {
-    const u32 slot = state & 0xffff, high = state >> 16, before = (1u << threadIdx.x) - 1;
-    state = summary.z * high + slot;
-    // Most steps are all zeros and need no new byte.
-    if (!__any_sync(WARP, (slot >= summary.z) | (state < LOWEST_STATE))) return 0;
-
-    // The warp takes every branch together: lanes that part and meet again are slower than wasted work.
-    const u32 one_end = summary.z + (summary.w & 0xffff), minus_one = summary.w >> 16;
-    int symbol;
-    bool escape = false;
-    if (__any_sync(WARP, slot >= one_end + minus_one)) {
-      const u32* row = entries + summary.x;
-      u32 place = __ldg(shortcuts + (table << 8 | slot >> 8)), entry = __ldg(row + place);
-#pragma unroll 1
-      for (;;) {
-        const bool past = slot - (entry & 0xffff) >= entry >> 16;
-        if (!__any_sync(WARP, past)) break;
-        entry = __ldg(row + (place += past));
-      }
-      state = (entry >> 16) * high + slot - (entry & 0xffff);
-      symbol = place & 1 ? (int)(place + 1) >> 1 : -(int)(place >> 1);
-      escape = summary.x + place == summary.y;
-    } else {
-      const bool nonzero = slot >= summary.z, negative = slot >= one_end;
-      const u32 frequency = negative ? minus_one : nonzero ? summary.w & 0xffff : summary.z;
-      state = frequency * high + slot - (negative ? one_end : nonzero ? summary.z : 0);
-      symbol = nonzero - 2 * negative;
-    }
-
-    const bool one = state < LOWEST_STATE, two = state < (LOWEST_STATE >> 8);
-    const u32 ones = __ballot_sync(WARP, one);
-    const bool rare = __any_sync(WARP, two | escape);
-    u32 at = __popc(ones & before);
-    const u32 byte = __shfl_sync(WARP, window, at);
-    if (__builtin_expect(rare, 0)) {
-      const u32 twos = __ballot_sync(WARP, two), escapes = __ballot_sync(WARP, escape);
-      at += cursor + __popc(twos & before) + 2 * __popc(escapes & before);
-      cursor += __popc(twos) + 2 * __popc(escapes);
-      if (one) state = state << 8 | __ldg(coded + at++);
-      if (two) state = state << 8 | __ldg(coded + at++);
-      if (escape) symbol = (short)(__ldg(coded + at) | __ldg(coded + at + 1) << 8);
-    } else {
-      state = one ? state << 8 | byte : state;
-    }
-    cursor += __popc(ones);
-    window = __ldg(coded + (cursor + threadIdx.x));
-    return symbol;
-  }
-
-  // One symbol for each table number. `output` may be `ids`. LANES is `lanes`, or 0 to leave that to run time.
-  template <int LANES, typename Symbol>
-  __device__ void read(const short* ids, Symbol* output, int count, int lanes) {
-    const int stride = LANES ? LANES : lanes;
-    int steps = count / stride;
-    ids += threadIdx.x, output += threadIdx.x;
-    window = __ldg(coded + (cursor + threadIdx.x));
-    auto store = [&](int k, int symbol) { output[k * stride] = sizeof(Symbol) == 1 ? max(-127, min(127, symbol)) : symbol; };
-    for (; steps % RUN; --steps, ids += stride, output += stride) store(0, next_symbol(*ids, __ldg(summaries + *ids)));
-    if (!steps) return;
-
-    u32 table[RUN], coming[RUN];
-    uint4 summary[RUN];
-#pragma unroll
-    for (int k = 0; k < RUN; ++k) coming[k] = ids[k * stride];
-    for (; steps; steps -= RUN, output += RUN * stride) {
-      if (steps > RUN) ids += RUN * stride;
-#pragma unroll
-      for (int k = 0; k < RUN; ++k) {
-        table[k] = coming[k];
-        summary[k] = __ldg(summaries + table[k]);
-        coming[k] = ids[k * stride];
-      }
-      cursor = min(cursor, length + 1);
-      asm volatile("prefetch.global.L1 [%0];" ::"l"(coded + (cursor + 32 * (threadIdx.x & 7))));
-      if (steps > 8 * RUN) asm volatile("prefetch.global.L2 [%0];" ::"l"(ids + 6 * RUN * stride + 7 * threadIdx.x));
-#pragma unroll
-      for (int k = 0; k < RUN; ++k) store(k, next_symbol(table[k], summary[k]));
-    }
-  }
+  int idle_table;  // Its one symbol is certain, so it leaves a state as it is, and that symbol is its own number.
 };
 
-// `resume` holds 33 words a tile: the lanes' states and the cursor.
-extern "C" __global__ void __launch_bounds__(32)
-    decode_hyper(const Tile* tiles, const u8* bytes, const uint4* summaries, const u32* entries, const u16* shortcuts,
-                 int channels, const short* ids, signed char* hyper, u32* resume) {
-  const Tile tile = tiles[blockIdx.x];
-  if (threadIdx.x >= tile.lanes) return;
-  const u8* word = bytes + tile.start + 4 * threadIdx.x;
-  const u32 state = word[0] | word[1] << 8 | word[2] << 16 | (u32)word[3] << 24;
-  Reader reader{summaries, entries, shortcuts, bytes + tile.start, (u32)tile.length, 4 * (u32)tile.lanes, state};
-  const i64 first = tile.first_cell * channels;
-  reader.read<0>(ids + first, hyper + first, tile.cell_rows() * tile.cell_columns() * channels, tile.lanes);
-  resume[33 * blockIdx.x + threadIdx.x] = reader.state;
-  if (threadIdx.x == 0) resume[33 * blockIdx.x + 32] = min(reader.cursor, reader.length + 1);
+// One symbol for each of the warp's lanes. `cursor` is a place in `bytes`.
+__device__ inline short decode_step(const Lookup& lookup, const u8* bytes, u32 before, int table, int2 scale, u32& state, u32& cursor) {
+  const float above = __int_as_float(0x4b000000 | (~state & 0xffff)) - 8388607.0f;  // 2^16 - slot, converted sooner
+  const uint4 bucket = __ldg(lookup.buckets + (scale.x + (__float_as_int(above) >> scale.y)));
+  const u32 slot = state & 0xffff, high = state >> 16, start = cursor;
+  const bool second = slot - bucket.x >= bucket.y;
+  const u32 frequency = second ? bucket.z : bucket.y, rest = slot - bucket.x - (second ? bucket.y : 0);
+  short symbol = second ? bucket.w >> 16 : bucket.w;
+
+  // Takes this lane's bytes, which follow `skipped` more than the earlier lanes take here, and returns where they end.
+  auto refill = [&](u32 shrunk, u32 skipped) {
+    const bool one = shrunk < LOWEST_STATE, two = shrunk < (LOWEST_STATE >> 8);
+    const u32 ones = __ballot_sync(WARP, one), twos = __ballot_sync(WARP, two);
+    const u32 at = start + skipped + __popc(ones & before) + __popc(twos & before);
+    state = __funnelshift_l(bytes[at] << 24 | bytes[at + 1] << 16, shrunk, two ? 16 : one ? 8 : 0);
+    cursor = start + __popc(ones) + __popc(twos);
+    return at + one + two;
+  };
+  // Going ahead as if every lane had found its symbol hides the wait for the vote.
+  u32 shrunk = frequency * high + rest;
+  refill(shrunk, 0);
+  if (__builtin_expect(__any_sync(WARP, rest >= frequency), 0)) {
+    bool escape = false;
+    if (rest >= frequency) {
+      const int first = lookup.starts[table];
+      int place = lookup.shortcuts[table << 8 | slot >> 8];
+      u32 entry = lookup.entries[first + place];
+      while (slot - (entry & 0xffff) >= entry >> 16) entry = lookup.entries[first + ++place];
+      shrunk = (entry >> 16) * high + slot - (entry & 0xffff);
+      symbol = place & 1 ? (place + 1) >> 1 : -(place >> 1);
+      escape = first + place + 1 == lookup.starts[table + 1];
+    }
+    const u32 escapes = __ballot_sync(WARP, escape), at = refill(shrunk, 2 * __popc(escapes & before));
+    if (escape) symbol = bytes[at] | bytes[at + 1] << 8;
+    cursor += 2 * __popc(escapes);
+  }
+  return symbol;
 }
 
-extern "C" __global__ void __launch_bounds__(32)
-    decode_latents(const Tile* tiles, const u8* bytes, const uint4* summaries, const u32* entries, const u16* shortcuts,
-                   int channels, short* all_values, const u32* resume, u8* faults) {
-  const Tile tile = tiles[blockIdx.x];
-  if (threadIdx.x >= tile.lanes) return;
-  resume += 33 * blockIdx.x;
-  Reader reader{summaries, entries, shortcuts, bytes + tile.start, (u32)tile.length, resume[32], resume[threadIdx.x]};
-  short* values = all_values + tile.first_latent * channels;
-  const int count = tile.rows * tile.columns * channels;
-  if (tile.lanes == 32) {
-    reader.read<32>(values, values, count, 32);
-  } else {
-    reader.read<0>(values, values, count, tile.lanes);
+// Between kernels, a tile keeps its lanes' states and then its cursor in this many words of `resume`.
+constexpr int RESUME = 33;
+
+// Calls store(place, a group's symbols) for the pass's table numbers. Leaves the lanes in `resume`, and returns to one
+// warp whether they are not as a stream's end leaves them, and to the others -1.
+template <typename Store>
+__device__ inline int decode_pass(const Lookup& lookup, const Tile& tile, const u8* coded, int lanes, const Pass& pass, const short* tables,
+                                  int channels, int first_coded_table, u32 state, u32 cursor, u32* resume, Store store) {
+  constexpr int MOST = DECODE_THREADS * GROUP, AHEAD = 3 * 32;
+  __shared__ short list[MOST + AHEAD + 1];  // Idle tables follow the listed ones, and lanes that a tile lacks use the last.
+  __shared__ uint4 fetched[MOST / 4 + 2];   // A symbol takes at most four bytes, so no stream reads past these.
+  __shared__ u32 shared_cursor;
+  const int lane = threadIdx.x & 31;
+  const u32 length = tile.length;
+  // Blocks that share a multiprocessor should decode on different ones of its schedulers.
+  const bool decodes = __shfl_sync(WARP, threadIdx.x >> 5, 0) == (blockIdx.x * 0x9e3779b1u >> 24) % (DECODE_THREADS / 32);
+  if (threadIdx.x == 0) list[MOST + AHEAD] = lookup.idle_table;
+
+  Group group;
+  group.load(tables, pass, channels, threadIdx.x);
+  for (int first = 0; first < pass.latents * (channels / GROUP); first += DECODE_THREADS) {
+    const u32 listed = group.coded(first_coded_table);
+    const i64 place = group.place;
+    int count;
+    const int start = sum_before<DECODE_THREADS>(__popc(listed), count);
+    const u32 lead = (i64)(coded + cursor) & 15, wanted = lead + min(4 * count, (int)(length + 1 - cursor));
+    for (u32 part = threadIdx.x; 16 * part < wanted; part += DECODE_THREADS)
+      start_copy(fetched, part, (const uint4*)(coded + cursor - lead) + part);
+    end_copies();
+    short* at = list + start;
+#pragma unroll
+    for (int n = 0; n < GROUP; ++n)
+      if (listed >> n & 1) *at++ = half_of(group.words, n);
+    if (threadIdx.x < AHEAD) list[count + threadIdx.x] = lookup.idle_table;
+    group.load(tables, pass, channels, first + DECODE_THREADS + threadIdx.x);
+    wait_for_copies<0>();
+    __syncthreads();
+
+    if (decodes) {
+      const u32 stride = kept(lane < lanes ? lanes : 0), before = kept((1u << lane) - 1);
+      short* own = list + (lane < lanes ? lane : MOST + AHEAD);
+      u32 used = lead;
+      // Tables are looked up ahead, since they do not depend on the state.
+      int table = own[0], coming = own[stride];
+      int2 scale = __ldg(lookup.scales + table);
+#pragma unroll 2
+      for (int left = count; left > 0; left -= lanes, own += stride) {
+        const int2 coming_scale = __ldg(lookup.scales + coming);
+        const int later = own[2 * stride];
+        *own = decode_step(lookup, (const u8*)fetched, before, table, scale, state, used);
+        table = coming, scale = coming_scale, coming = later;
+      }
+      // Pass the states round, so that the first thread holds the lane whose turn is next.
+      state = __shfl_sync(WARP, state, lane < lanes ? (lane + count) % lanes : lane);
+      if (lane == 0) shared_cursor = min(cursor + used - lead, length + 1);
+    }
+    __syncthreads();
+
+    cursor = shared_cursor;
+    u32 words[GROUP / 2] = {};
+    at = list + start;
+#pragma unroll
+    for (int n = 0; n < GROUP; ++n)
+      if (listed >> n & 1) words[n / 2] |= (u32)(u16)*at++ << n % 2 * 16;
+    if (place >= 0) store(place, words);
   }
-  const bool fault = __any_sync(WARP, reader.state != LOWEST_STATE || reader.cursor != tile.length);
-  if (threadIdx.x == 0) faults[blockIdx.x] = fault;
+  if (!decodes) return -1;
+  resume[lane] = state;
+  if (lane == 0) resume[32] = cursor;
+  return __any_sync(WARP, state != LOWEST_STATE || cursor != length) != 0;
+}
+
+#define DECODE_PARAMETERS                                                                                           \
+  const Tile *tiles, const u8 *bytes, const int2 *scales, const uint4 *buckets, const int *starts, const u32 *entries, \
+      const u16 *shortcuts, int idle_table, u32 *resume
+#define LOOKUP Lookup{scales, buckets, starts, entries, shortcuts, idle_table}
+
+// `prefix` is the number of bytes before a tile's states.
+extern "C" __global__ void __launch_bounds__(DECODE_THREADS)
+    decode_hyper(DECODE_PARAMETERS, int prefix, int channels, const short* tables, signed char* hyper) {
+  const Tile tile = tiles[blockIdx.x];
+  const int lane = threadIdx.x & 31, stated = prefix ? bytes[tile.start + prefix - 1] : tile.lanes, lanes = min(max(stated, 1), 32);
+  const u8* word = bytes + tile.start + prefix + 4 * lane;
+  const u32 state = lane < lanes ? word[0] | word[1] << 8 | word[2] << 16 | (u32)word[3] << 24 : LOWEST_STATE;
+  const bool invalid = __any_sync(WARP, state < LOWEST_STATE) || lanes != stated || prefix + 4 * lanes > tile.length;
+  const u32 cursor = invalid ? tile.length + 1 : prefix + 4 * lanes;
+  decode_pass(LOOKUP, tile, bytes + tile.start, lanes, Pass(tile), tables, channels, 0, max(state, LOWEST_STATE), cursor,
+              resume + RESUME * blockIdx.x, [&](i64 place, const u32* words) {
+    u32 levels[GROUP / 4] = {};
+#pragma unroll
+    for (int n = 0; n < GROUP; ++n) levels[n / 4] |= (max(-127, min(127, half_of(words, n))) & 0xff) << n % 4 * 8;
+    store_words<GROUP / 4>(hyper + place, levels);
+  });
+}
+
+// Replaces each table number of the pass with its symbol. A tile's fault is written after each pass; the last stands.
+extern "C" __global__ void __launch_bounds__(DECODE_THREADS)
+    decode_latents(DECODE_PARAMETERS, int parity, int channels, short* values, u8* faults) {
+  const Tile tile = tiles[blockIdx.x];
+  const int first_coded_table = parity == ALL_LATENTS ? 0 : bytes[tile.start + parity];
+  const int lanes = parity == ALL_LATENTS ? tile.lanes : min(max(bytes[tile.start + PREFIX_BYTES - 1], 1), 32);
+  resume += RESUME * blockIdx.x;
+  const int fault = decode_pass(LOOKUP, tile, bytes + tile.start, lanes, Pass(tile, parity), values, channels, first_coded_table,
+                                resume[threadIdx.x & 31], resume[32], resume,
+                                [&](i64 place, const u32* words) { store_words<GROUP / 2>(values + place, words); });
+  if (fault >= 0 && threadIdx.x % 32 == 0) faults[blockIdx.x] = fault;
 }

@@ -1,7 +1,7 @@
 // Interleaved rANS: one block a tile. rans.py writes the same bytes.
-// Only the chain of a lane's states is serial, so the whole block looks tables up before it and packs bytes after it.
+// Only the chain of a lane's states is serial, so the whole block lists the coded symbols before it and packs bytes after it.
 
-constexpr int CHAIN = 16, ENCODE_WARPS = 16;
+constexpr int CHAIN = 16, ENCODE_WARPS = ENCODE_THREADS / 32;
 
 // A symbol's `work` is its table entry, and the reciprocal of its frequency with the lowest bit set for an escape.
 // The entry is replaced by the state's low bytes, and how many bits of them are shifted out.
@@ -18,9 +18,9 @@ __device__ inline void encode_step(u32& state, uint2 work, u32& shifted_out) {
 template <int LANES>
 __device__ inline u32 encode_lane(uint2* work, int count, int lanes) {
   const int stride = LANES ? LANES : lanes;
-  int steps = count / stride;
+  int steps = (count - (int)threadIdx.x + stride - 1) / stride;
   u32 state = LOWEST_STATE;
-  work += count - stride + threadIdx.x;
+  work += (steps - 1) * stride + threadIdx.x;
   for (; steps % CHAIN; --steps, work -= stride) encode_step(state, *work, work->x);
   if (!steps) return state;
   uint2 now[CHAIN], coming[CHAIN];
@@ -36,37 +36,57 @@ __device__ inline u32 encode_lane(uint2* work, int count, int lanes) {
   return state;
 }
 
-// A tile's `room` in `all_work` and in `bytes` is enough for its symbols, and for four bytes each and the states.
-extern "C" __global__ void __launch_bounds__(32 * ENCODE_WARPS)
-    encode_tiles(const Tile* tiles, const uint4* summaries, const u32* entries, const u32* reciprocals,
-                 int hyper_channels, const signed char* hyper, const short* hyper_ids, int channels,
-                 const short* symbols, const short* ids, int room, uint2* all_work, u8* bytes, int* lengths) {
+// A tile's `room`, in `all_work` and `all_listed`, is enough for its symbols, and in `bytes` for four bytes each and the
+// states. `skips` has the first coded table of each of a tile's two passes, and is null if there is one pass.
+extern "C" __global__ void __launch_bounds__(ENCODE_THREADS)
+    encode_tiles(const Tile* tiles, const int* starts, const u32* entries, const u32* reciprocals,
+                 int hyper_channels, const signed char* hyper, const short* hyper_tables, int channels,
+                 const short* symbols, const short* tables, const int* skips, int room, uint2* all_work,
+                 short* all_listed, u8* bytes, int* lengths) {
   __shared__ u32 warp_bytes[ENCODE_WARPS];
   const Tile tile = tiles[blockIdx.x];
-  const int lane = threadIdx.x & 31, warp = threadIdx.x >> 5, lanes = tile.lanes;
-  const int hypers = tile.cell_rows() * tile.cell_columns() * hyper_channels;
-  const int count = hypers + tile.rows * tile.columns * channels;
+  const int lane = threadIdx.x & 31, warp = threadIdx.x >> 5, prefix = skips ? PREFIX_BYTES : 0;
   uint2* work = all_work + (i64)blockIdx.x * room;
+  short* listed = all_listed + (i64)blockIdx.x * room;
   u8* coded = bytes + (i64)blockIdx.x * room * 4;
-  hyper += tile.first_cell * hyper_channels, hyper_ids += tile.first_cell * hyper_channels;
-  symbols += tile.first_latent * channels, ids += tile.first_latent * channels;
-  auto symbol_at = [&](int index) -> int { return index < hypers ? __ldg(hyper + index) : __ldg(symbols + index - hypers); };
+  auto add = [&](int index, int symbol, int table) {
+    const int escape = __ldg(starts + table + 1) - 1;
+    const int place = min(__ldg(starts + table) + (symbol > 0 ? 2 * symbol - 1 : -2 * symbol), escape);
+    work[index] = make_uint2(__ldg(entries + place), __ldg(reciprocals + place) & ~1 | place == escape);
+    if (place == escape) listed[index] = symbol;
+  };
 
-#pragma unroll 8
-  for (int index = threadIdx.x; index < count; index += 32 * ENCODE_WARPS) {
-    const int symbol = symbol_at(index);
-    const uint4 summary = __ldg(summaries + __ldg(index < hypers ? hyper_ids + index : ids + index - hypers));
-    const u32 place = min(summary.x + (symbol > 0 ? 2 * symbol - 1 : -2 * symbol), summary.y);
-    work[index] = make_uint2(__ldg(entries + place), __ldg(reciprocals + place) & ~1 | place == summary.y);
+  int count = tile.cell_rows() * tile.cell_columns() * hyper_channels;
+  hyper += tile.first_cell * hyper_channels, hyper_tables += tile.first_cell * hyper_channels;
+  for (int n = threadIdx.x; n < count; n += ENCODE_THREADS) add(n, hyper[n], hyper_tables[n]);
+  for (int number = 0; number < (skips ? 2 : 1); ++number) {
+    const Pass pass(tile, skips ? number : ALL_LATENTS);
+    const int first_coded_table = skips ? skips[2 * blockIdx.x + number] : 0;
+    if (skips && threadIdx.x == 0) coded[number] = first_coded_table;
+    for (int first = 0; first < pass.latents * (channels / GROUP); first += ENCODE_THREADS) {
+      Group group;
+      group.load(tables, pass, channels, first + threadIdx.x);
+      u32 left = group.coded(first_coded_table);
+      int added, at = count + sum_before<ENCODE_THREADS>(__popc(left), added);
+      for (; left; left &= left - 1) {
+        const i64 place = group.place + __ffs(left) - 1;
+        add(at++, __ldg(symbols + place), __ldg(tables + place));
+      }
+      count += added;
+      __syncthreads();
+    }
   }
-  __syncthreads();
+  if (threadIdx.x < 32) work[count + lane] = make_uint2(0, 0);  // The last warp that packs bytes finds none here.
 
+  const int lanes = max((int)tile.lanes, skips ? min((count + LANE_SYMBOLS - 1) / LANE_SYMBOLS, 32) : 0);
+  if (skips && threadIdx.x == 0) coded[PREFIX_BYTES - 1] = lanes;
   if (threadIdx.x < lanes) {
     const u32 state = lanes == 32 ? encode_lane<32>(work, count, 32) : encode_lane<0>(work, count, lanes);
-    for (int k = 0; k < 4; ++k) coded[4 * lane + k] = state >> 8 * k;
+    for (int k = 0; k < 4; ++k) coded[prefix + 4 * lane + k] = state >> 8 * k;
   }
   __syncthreads();
 
+  count = (count + 31) / 32 * 32;
   const int share = (count / 32 + ENCODE_WARPS - 1) / ENCODE_WARPS * 32;
   const int first = warp * share + lane, end = min(count, (warp + 1) * share);
   u32 total = 0;
@@ -76,7 +96,7 @@ extern "C" __global__ void __launch_bounds__(32 * ENCODE_WARPS)
   warp_bytes[warp] = total;
   __syncthreads();
 
-  u32 cursor = 4 * lanes;
+  u32 cursor = prefix + 4 * lanes;
   for (int earlier = 0; earlier < warp; ++earlier) cursor += warp_bytes[earlier];
   const u32 before = (1u << lane) - 1;
   uint2 coming = first < end ? work[first] : uint2{};
@@ -89,7 +109,7 @@ extern "C" __global__ void __launch_bounds__(32 * ENCODE_WARPS)
     cursor += __popc(ones) + __popc(twos) + 2 * __popc(escapes);
     if (two) *at++ = done.x >> 8;
     if (one) *at++ = done.x;
-    if (escape) at[0] = symbol_at(index), at[1] = symbol_at(index) >> 8;
+    if (escape) at[0] = listed[index], at[1] = listed[index] >> 8;
   }
-  if (threadIdx.x == 32 * ENCODE_WARPS - 1) lengths[blockIdx.x] = cursor;
+  if (threadIdx.x == ENCODE_THREADS - 1) lengths[blockIdx.x] = cursor;
 }

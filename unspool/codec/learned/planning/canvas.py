@@ -2,7 +2,7 @@
 
 The network never sees an image's own size. Latents are packed on one tall canvas with a gutter between them, and a
 mask makes every convolution see zeros there, so a batch of mixed sizes is a few calls of fixed shape and gives each
-image the pixels it has alone. Wide images are cut into pieces, and the canvas into pages, with a halo.
+image the pixels it has alone. Wide images are cut into pieces, and the canvas into sheets, with a halo.
 """
 
 from collections.abc import Iterator, Sequence
@@ -14,7 +14,7 @@ from unspool.codec.learned.planning.plan import Plan
 from unspool.common.jit import jit
 
 
-class Page(NamedTuple):
+class Sheet(NamedTuple):
     """Canvas rows for one call of the synthesis network. Only those from `keep_from` to `keep_to` come out exact."""
 
     top: int
@@ -25,12 +25,12 @@ class Page(NamedTuple):
 
 
 class Canvas:
-    """Shelves of pieces, cut into pages from the top while more are added at the bottom."""
+    """Shelves of pieces, cut into sheets from the top while more are added at the bottom."""
 
     def __init__(self, columns: int, halo: int) -> None:
         self.columns, self.halo = columns, halo
         self.rows = -1
-        self.done = 0  # rows that pages have covered
+        self.done = 0  # rows that sheets have covered
         self._last_shelf = (0, -1, 0)  # top, height, columns used
 
     def place(self, plan: Plan) -> None:
@@ -39,15 +39,15 @@ class Canvas:
         self.rows = self._last_shelf[0] + self._last_shelf[1]
         plan.canvas_rows = range(first_row, self.rows)
 
-    def pages(self, heights: Sequence[int], *, final: bool = True) -> Iterator[Page]:
-        """The next pages, of the given heights in rising order. Unless `final`, only those that cannot change."""
+    def sheets(self, heights: Sequence[int], *, final: bool = True) -> Iterator[Sheet]:
+        """The next sheets, of the given heights in rising order. Unless `final`, only those that cannot change."""
         while self.done < self.rows:
             top = max(0, self.done - self.halo)
             if not final and top + heights[-1] > self._last_shelf[0]:
                 return
             rows = next((height for height in heights if top + height >= self.rows), heights[-1])
             start, self.done = self.done, self.rows if top + rows >= self.rows else top + rows - self.halo
-            yield Page(top, rows, self.columns, start, self.done)
+            yield Sheet(top, rows, self.columns, start, self.done)
 
 
 @jit(nogil=False)

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from unspool.codec.format.bitstream import CELL_LATENTS, LATENT_PIXELS, Bitstream
+from unspool.codec.format.header import TUNES
+from unspool.codec.learned.entropy.model import ALL_LATENTS
 from unspool.common.jit import jit
 from unspool.common.sources import Region
 
@@ -19,7 +21,7 @@ IMAGE_ALIGNMENT = 256
 
 
 class Tile(NamedTuple):
-    """plan.cuh has the same fields."""
+    """A square of latents that is entropy-coded alone."""
 
     start: int  # of its bytes, among those of all the plan's tiles
     length: int
@@ -28,15 +30,24 @@ class Tile(NamedTuple):
     first_latent: int  # its place in the buffers that hold all tiles
     first_cell: int
     step: int
-    lanes: int
+    tune: int  # its place in TUNES
+    lanes: int  # the header's, which a tile with a prefix replaces with its own
 
     @property
     def cells(self) -> tuple[int, int]:
         return -(-self.rows // CELL_LATENTS), -(-self.columns // CELL_LATENTS)
 
+    @property
+    def latent_span(self) -> slice:
+        return slice(self.first_latent, self.first_latent + self.rows * self.columns)
+
+    @property
+    def cell_span(self) -> slice:
+        return slice(self.first_cell, self.first_cell + self.cells[0] * self.cells[1])
+
 
 class Piece(NamedTuple):
-    """A rectangle of one plane's latents, and the pixels to keep from it. plan.cuh has the same fields."""
+    """A rectangle of one plane's latents, and the pixels to keep from it."""
 
     canvas_top: int
     canvas_left: int
@@ -64,6 +75,17 @@ class Piece(NamedTuple):
     high2: int
 
 
+_TILE_FIELDS = len(Tile._fields)
+
+
+def pass_places(tile: Tile, parity: int) -> np.ndarray:
+    """Where the latents of one of a tile's passes are in the buffers, in the order of the stream."""
+    places = np.arange(tile.rows * tile.columns)
+    if parity != ALL_LATENTS:
+        places = places[np.add(*np.divmod(places, tile.columns)) % 2 == parity]
+    return tile.first_latent + places
+
+
 def as_table(rows: Sequence[tuple[int, ...]]) -> np.ndarray:
     return np.fromiter(itertools.chain.from_iterable(rows), np.int64).reshape(len(rows), -1)
 
@@ -72,7 +94,7 @@ class Tiles:
     """Tiles that share buffers, each placed after the last. `table` has a row of Tile's fields for each."""
 
     def __init__(self, shapes: np.ndarray, lengths: np.ndarray) -> None:
-        """`shapes` has each tile's rows, columns, step and lanes."""
+        """`shapes` has each tile's rows, columns, step, tune and lanes."""
         self.table, self.size, self.latents, self.cells = _tile_table(shapes, lengths)
 
     def __len__(self) -> int:
@@ -95,7 +117,8 @@ class Plan:
             band, bands, size = 0, len(ranges) // 2, dtype.itemsize
             for plane, group in enumerate(groups):
                 planes.append((
-                    file, plane, shape[0], shape[1], header.tile, header.step, header.lanes, *region,
+                    file, plane, shape[0], shape[1], header.tile, header.step, TUNES.index(header.tune), header.lanes,
+                    *region,
                     start + band * size, bands, size, group, *ranges[2 * band : 2 * (band + group)] * (3 // group),
                 ))  # fmt: skip
                 band += group
@@ -123,10 +146,10 @@ class Plan:
 
 @jit(nogil=False)
 def _tile_table(shapes: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, int, int, int]:
-    table, size, latents, cells = np.empty((len(shapes), 8), np.int64), 0, 0, 0
+    table, size, latents, cells = np.empty((len(shapes), _TILE_FIELDS), np.int64), 0, 0, 0
     for number in range(len(shapes)):
-        rows, columns, step, lanes = shapes[number]
-        for field, value in enumerate((size, lengths[number], rows, columns, latents, cells, step, lanes)):
+        rows, columns, step, tune, lanes = shapes[number]
+        for field, value in enumerate((size, lengths[number], rows, columns, latents, cells, step, tune, lanes)):
             table[number, field] = value
         size += lengths[number]
         latents += rows * columns
@@ -146,8 +169,8 @@ def _cut(planes: np.ndarray, halo: int) -> tuple[np.ndarray, np.ndarray, np.ndar
     wanted: list[tuple[int, int]] = []
     shapes, pieces = [], []
     for fields in planes:
-        file, plane, all_height, all_width, tile, step, lanes, top, left, height, width = fields[:11]
-        output_start, bands, sample_bytes, group, low0, high0, low1, high1, low2, high2 = fields[11:]
+        file, plane, all_height, all_width, tile, step, tune, lanes, top, left, height, width = fields[:12]
+        output_start, bands, sample_bytes, group, low0, high0, low1, high1, low2, high2 = fields[12:]
         side = tile // LATENT_PIXELS
         all_rows, all_columns = -(-all_height // LATENT_PIXELS), -(-all_width // LATENT_PIXELS)
         down, across = -(-all_rows // side), -(-all_columns // side)
@@ -157,7 +180,9 @@ def _cut(planes: np.ndarray, halo: int) -> tuple[np.ndarray, np.ndarray, np.ndar
         for row in range(first_row // side, -(-end_row // side)):
             for column in range(first_across, end_across):
                 wanted.append((file, (plane * down + row) * across + column))
-                shapes.append((min(side, all_rows - row * side), min(side, all_columns - column * side), step, lanes))
+                shapes.append(
+                    (min(side, all_rows - row * side), min(side, all_columns - column * side), step, tune, lanes)
+                )
 
         widest_span = (CANVAS_COLUMNS - 2 * halo - 1) * LATENT_PIXELS
         cuts = 1 if end_column - first_column <= CANVAS_COLUMNS else -(-width // widest_span)

@@ -1,4 +1,4 @@
-"""The synthesis network's engines: one for each shape of page, all giving the same pixels."""
+"""The synthesis network's engines: one for each shape of sheet, all giving the same pixels."""
 
 import cupy
 import numpy as np
@@ -8,17 +8,17 @@ from unspool.codec.learned.planning.plan import CANVAS_COLUMNS
 from unspool.codec.learned.synthesis.shapes import canvas_shapes
 from unspool.common.engines import CapturedEngine, Engine, fixed_shape_engine
 
-# Each shape of page has its own engine, so there are few.
-SMALL_PAGE = 64
-PAGE_ROWS = (48, 96, 192)
-SMALL_ENGINE_ROWS = (SMALL_PAGE, 96, 128)  # tried in turn; rows past the page stay empty
+# Each shape of sheet has its own engine, so there are few.
+SMALL_SHEET = 64
+SHEET_ROWS = (48, 96, 192)
+SMALL_ENGINE_ROWS = (SMALL_SHEET, 96, 128)  # tried in turn; rows past the sheet stay empty
 
 
-def page_heights(checkpoint: Checkpoint) -> list[int]:
-    return [rows for rows in PAGE_ROWS if 4 * rows <= checkpoint.canvas_rows] or [PAGE_ROWS[0]]
+def sheet_heights(checkpoint: Checkpoint) -> list[int]:
+    return [rows for rows in SHEET_ROWS if 4 * rows <= checkpoint.canvas_rows] or [SHEET_ROWS[0]]
 
 
-class PageEngines:
+class SheetEngines:
     """TensorRT picks kernels by shape and GPU, and some add their FP16 sums in another order, which can move a pixel by
     more than a level. So an engine is kept only if it answers exactly as the tallest one does.
 
@@ -27,47 +27,47 @@ class PageEngines:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
-        noise = np.random.default_rng(0).random((PAGE_ROWS[0], SMALL_PAGE, checkpoint.latent_channels), np.float32)
+        noise = np.random.default_rng(0).random((SHEET_ROWS[0], SMALL_SHEET, checkpoint.latent_channels), np.float32)
         self._pattern = (noise - 0.5).astype(np.float16)
-        *lower, tallest = page_heights(checkpoint)
+        *lower, tallest = sheet_heights(checkpoint)
         reference, self._expected = self._trial(tallest, CANVAS_COLUMNS)
         wide = {rows: self._agreeing(rows, CANVAS_COLUMNS) for rows in lower} | {tallest: reference}
         self._wide = {rows: engine for rows, engine in wide.items() if engine}
         self.heights = list(self._wide)
         self._small: CapturedEngine | None = None
         for rows in SMALL_ENGINE_ROWS:
-            if engine := self._agreeing(rows, SMALL_PAGE):
-                self._small = CapturedEngine(engine, canvas_shapes(checkpoint, rows, SMALL_PAGE))
-                self._small_page = [array[:, :SMALL_PAGE] for array in self._small.inputs.values()]
+            if engine := self._agreeing(rows, SMALL_SHEET):
+                self._small = CapturedEngine(engine, canvas_shapes(checkpoint, rows, SMALL_SHEET))
+                self._small_sheet = [array[:, :SMALL_SHEET] for array in self._small.inputs.values()]
                 break
 
     def _trial(self, rows: int, columns: int) -> tuple[Engine, np.ndarray]:
-        """An engine, and its answer for random latents in a corner that every page has."""
-        shapes, height = canvas_shapes(self._checkpoint, rows, columns), PAGE_ROWS[0]
+        """An engine, and its answer for random latents in a corner that every sheet has."""
+        shapes, height = canvas_shapes(self._checkpoint, rows, columns), SHEET_ROWS[0]
         engine = fixed_shape_engine(self._checkpoint.synthesis_path, shapes)
         inputs = {name: cupy.zeros(shape, np.float16) for name, shape in shapes.items()}
-        inputs["latents"][0, :height, :SMALL_PAGE] = cupy.asarray(self._pattern)
-        inputs["inside"][0, :height, :SMALL_PAGE] = 1
-        return engine, engine.run(inputs)["blocks"][0, : 2 * height, : 2 * SMALL_PAGE].get()
+        inputs["latents"][0, :height, :SMALL_SHEET] = cupy.asarray(self._pattern)
+        inputs["inside"][0, :height, :SMALL_SHEET] = 1
+        return engine, engine.run(inputs)["blocks"][0, : 2 * height, : 2 * SMALL_SHEET].get()
 
     def _agreeing(self, rows: int, columns: int) -> Engine | None:
         engine, answer = self._trial(rows, columns)
         return engine if np.array_equal(answer, self._expected) else None
 
     @property
-    def takes_small_pages(self) -> bool:
+    def takes_small_sheets(self) -> bool:
         return self._small is not None
 
-    def blank_small_page(self) -> list[cupy.ndarray]:
+    def blank_small_sheet(self) -> list[cupy.ndarray]:
         """The small engine's own `latents` and `inside`, which saves a copy."""
-        for array in self._small_page:
+        for array in self._small_sheet:
             array.data.memset_async(0, array.nbytes)
-        return self._small_page
+        return self._small_sheet
 
     def run(self, latents: cupy.ndarray, inside: cupy.ndarray) -> cupy.ndarray:
         if self._small is None or latents.shape[2] == CANVAS_COLUMNS:
             return self._wide[latents.shape[1]].run({"latents": latents, "inside": inside})["blocks"]
-        if latents is not self._small_page[0]:
-            for target, given in zip(self._small_page, (latents, inside), strict=True):
+        if latents is not self._small_sheet[0]:
+            for target, given in zip(self._small_sheet, (latents, inside), strict=True):
                 cupy.copyto(target, given)
-        return self._small.run()[:, : 2 * SMALL_PAGE]
+        return self._small.run()[:, : 2 * SMALL_SHEET]

@@ -1,0 +1,37 @@
+"""From pixels to latents on the CPU, with ONNX Runtime."""
+
+import functools
+from pathlib import Path
+
+import numpy as np
+
+from unspool.codec.format.bitstream import CELL_LATENTS, STEP_OCTAVE
+from unspool.codec.learned.analysis.planes import edge_padded, plane_blocks
+from unspool.codec.learned.backend import Setting
+from unspool.codec.learned.checkpoint import Checkpoint
+from unspool.common.runtimes import cpu_session
+
+
+class CpuAnalysis:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
+        self._session = functools.cache(cpu_session)
+
+    def _run_encoder(self, graph: Path, features: np.ndarray, latent_size: int, setting: Setting) -> np.ndarray:
+        session = self._session(graph)
+        inputs = {
+            "features": np.ascontiguousarray(features[None], np.float16),
+            "inside": np.ones((1, features.shape[0] // latent_size, features.shape[1] // latent_size, 1), np.float16),
+            "log_step": np.full((1, 1, 1, 1), setting.step / STEP_OCTAVE, np.float16),
+            "vision": np.full((1, 1, 1, 1), setting.tune, np.float16),
+        }
+        return session.run(None, {tensor.name: inputs[tensor.name] for tensor in session.get_inputs()})[0][0]
+
+    def analyse(
+        self, image: np.ndarray, window: tuple[slice, slice], bands: range, ranges: np.ndarray, setting: Setting
+    ) -> np.ndarray:
+        return self._run_encoder(self._checkpoint.analysis_path, plane_blocks(image[window], bands, ranges), 2, setting)
+
+    def hyper_analyse(self, latents: np.ndarray, setting: Setting) -> np.ndarray:
+        cells = self._run_encoder(self._checkpoint.hyper_analysis_path, edge_padded(latents, CELL_LATENTS), 1, setting)
+        return cells.reshape(-1, cells.shape[2])
