@@ -25,6 +25,7 @@ def check_graphs(checkpoint: Checkpoint) -> None:
     picture = random_texture(np.random.default_rng(0), SIDE) / 255 - 0.5
     blocks = picture.reshape(SIDE // 8, 8, SIDE // 8, 24).swapaxes(1, 2).reshape(1, SIDE // 8, SIDE // 8, 192)
     common = {"inside": np.ones((1, SIDE // 16, SIDE // 16, 1)), "log_step": np.zeros((1, 1, 1, 1))}
+    common["vision"] = np.zeros((1, 1, 1, 1))
     latents = _compare(checkpoint.analysis_path, common | {"features": blocks})
     _compare(checkpoint.hyper_analysis_path, common | {"features": latents})
     _compare(checkpoint.synthesis_path, common | {"latents": latents})

@@ -131,7 +131,7 @@ class Analysis(nn.Module):
         self.norms = nn.ModuleList(_Gdn(state, f"g_a.{number}", inverse=False) for number in (1, 3, 5))
         self.head = _Convolution(*(pad_to(part, padded_channels(len(part))) for part in _layer(state, "g_a.6")))
 
-    def forward(self, blocks: Tensor, log_step: Tensor, inside: Tensor) -> Tensor:
+    def forward(self, blocks: Tensor, log_step: Tensor, vision: Tensor, inside: Tensor) -> Tensor:
         features = unfold(blocks, 8) + 0.5
         for factor, layer, norm in zip((16.0, 8.0, 4.0), self.layers, self.norms, strict=True):
             features = norm(layer(masked(features, functional.interpolate(inside, scale_factor=factor))))
@@ -170,7 +170,7 @@ class HyperAnalysis(nn.Module):
         bias = torch.cat([bias - medians(state), torch.tensor([HYPER_CONSTANT])])
         self.head = _Convolution(*(pad_to(part, padded_channels(len(bias))) for part in (weight, bias)))
 
-    def forward(self, latents: Tensor, log_step: Tensor, inside: Tensor) -> Tensor:
+    def forward(self, latents: Tensor, log_step: Tensor, vision: Tensor, inside: Tensor) -> Tensor:
         features = masked(self.stem(latents.abs()).relu(), inside)
         return self.head(masked(self.middle(features).relu(), functional.avg_pool2d(inside, 2)))
 
@@ -178,7 +178,7 @@ class HyperAnalysis(nn.Module):
 class NoHyperAnalysis(nn.Module):
     """The format always has hyper-latents. A factorized model's are zeros, which cost nothing."""
 
-    def forward(self, latents: Tensor, log_step: Tensor, inside: Tensor) -> Tensor:
+    def forward(self, latents: Tensor, log_step: Tensor, vision: Tensor, inside: Tensor) -> Tensor:
         return functional.avg_pool2d(latents[:, :CHANNEL_MULTIPLE], 4) * 0
 
 

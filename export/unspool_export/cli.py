@@ -12,20 +12,24 @@ def _train(args: argparse.Namespace) -> None:
     import torch
 
     from unspool_export import runs
-    from unspool_export.crops import Crops
+    from unspool_export.crops import load_images
     from unspool_export.training import Schedule
 
     if args.crop % 64:
         raise InputError(f"--crop is {args.crop}; give a multiple of 64.")
+    if args.feature_loss and args.batch_size < 2:
+        raise InputError("--feature-loss needs crops for both tunings in each batch; give a --batch-size of 2 or more.")
     on_gpu = args.device == "gpu" or (args.device == "auto" and gpu_count() > 0)
     if on_gpu and not torch.cuda.is_available():
         raise SetupError("PyTorch cannot use a GPU here. Install a CUDA build of it, or add --device cpu.")
     runs.check_output(args.output, resume=args.resume)
     device = torch.device("cuda" if on_gpu else "cpu")
-    crops = Crops(args.images, args.crop, device, megapixels=args.megapixels, halve_jpegs=args.halve_jpegs)
+    images = load_images(args.images, args.crop, megapixels=args.megapixels, halve_jpegs=args.halve_jpegs)
     rate = args.learning_rate or (1e-3 if args.start == "scratch" else 2e-4)
     schedule = Schedule(args.steps, args.minutes or (None if args.steps else 5), rate, args.batch_size)
-    runs.run(crops, args.output, schedule, start=args.start, resume=args.resume, compiled=on_gpu and args.compile)
+    compiled = on_gpu and args.compile
+    options = runs.RunOptions(args.start, args.resume, args.lighten, args.feature_loss, args.crop, device, compiled)
+    runs.run(images, args.output, schedule, options)
     if args.export:
         _onnx(argparse.Namespace(state=args.output, output=args.output, check=False))
 
@@ -35,7 +39,7 @@ def _onnx(args: argparse.Namespace) -> None:
 
     networks, state = runs.load_state(args.state)
     _refuse_to_replace(args.output)
-    checkpoint = checkpoints.export(networks, state["histograms"], args.output)
+    checkpoint = checkpoints.export(networks, state["histograms"], state["tunes"], args.output)
     print(f"Wrote {args.output}, weights {checkpoint.identity}")
     if args.check:
         from unspool_export.agreement import check_graphs
@@ -82,6 +86,10 @@ def main() -> None:
         "--start", default="shipped", help="'shipped' (default), 'scratch', a checkpoint or a training.pt"
     )
     train.add_argument("--resume", action="store_true", help="go on with the unfinished run in the output folder")
+    train.add_argument(
+        "--feature-loss", action="store_true", help='also train tune="vision"; downloads a pretrained ResNet-18 once'
+    )
+    train.add_argument("--lighten", action="store_true", help="first cut version 1 weights to the faster shipped shape")
     train.add_argument("--steps", type=positive(int))
     train.add_argument("--minutes", type=positive(float), help="default: 5, unless --steps is given")
     train.add_argument("--batch-size", type=positive(int), default=32)

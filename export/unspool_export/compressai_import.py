@@ -16,7 +16,7 @@ from unspool.codec.learned.entropy.model import CHANNEL_MULTIPLE, PROBABILITY_BI
 from unspool.common.errors import InputError
 from unspool_export import bmshj2018
 from unspool_export.bmshj2018 import HYPER_CONSTANT, State, pad_to, padded_channels
-from unspool_export.checkpoints import fixed_point, integer_layer, write_checkpoint
+from unspool_export.checkpoints import Scaling, fixed_point, integer_layer, write_checkpoint
 from unspool_export.folders import image_files, readable_image
 from unspool_export.graphics import random_graphic, random_texture
 from unspool_export.graphs import export_graphs
@@ -39,13 +39,13 @@ def convert(weights: Path, output: Path, images: Path | None = None) -> Checkpoi
     analysis, synthesis = bmshj2018.Analysis(state), bmshj2018.Synthesis(state)
     blocks = _samples(images)
     inside = torch.ones(len(blocks), 1, SAMPLE_SIDE // 16, SAMPLE_SIDE // 16)
-    latents = analysis(blocks, None, inside)
+    latents = analysis(blocks, None, None, inside)
     _check_half_precision(analysis, synthesis, blocks[:2], inside[:2], weights)
 
     hyper_analysis: nn.Module
     if "h_s.4.weight" in state:
         architecture, hyper_analysis = "bmshj2018-hyperprior", bmshj2018.HyperAnalysis(state)
-        entropy, tables = _hyperprior(state, hyper_analysis(latents, None, inside).round(), latents.shape[1])
+        entropy, tables = _hyperprior(state, hyper_analysis(latents, None, None, inside).round(), latents.shape[1])
     else:
         architecture, hyper_analysis = "bmshj2018-factorized", bmshj2018.NoHyperAnalysis()
         entropy, tables = _factorized(state, latents.shape[1])
@@ -55,7 +55,7 @@ def convert(weights: Path, output: Path, images: Path | None = None) -> Checkpoi
         "halo": synthesis.halo,
         "analysis_halo": analysis.halo,
         "canvas_rows": CANVAS_ROWS,
-        "quality_steps": [0] * len(QUALITIES),
+        "quality_steps": {"psnr": [0] * len(QUALITIES)},
     }
     graphs = export_graphs(analysis, hyper_analysis, synthesis, latents.shape[1])
     return write_checkpoint(output, graphs, entropy, tables, np.full((len(tables), 1), 0.5, np.float32), settings)
@@ -85,7 +85,7 @@ def _check_half_precision(
     analysis: nn.Module, synthesis: nn.Module, blocks: Tensor, inside: Tensor, path: Path
 ) -> None:
     blocks, inside = blocks[..., :8, :8].half(), inside[..., :4, :4].half()
-    latents = copy.deepcopy(analysis).half()(blocks, None, inside)
+    latents = copy.deepcopy(analysis).half()(blocks, None, None, inside)
     if not copy.deepcopy(synthesis).half()(latents.round(), inside).isfinite().all():
         raise InputError(f"{path} cannot be converted: its activations overflow FP16. Train it further.")
 
@@ -116,9 +116,9 @@ def _choosing(numbers: Tensor) -> np.ndarray:
 
 
 def _plain_layer(number: int, weight: Tensor, bias: Tensor, gain: Tensor | float, offset: Tensor | float) -> Arrays:
-    return integer_layer(
-        number, weight, bias, torch.zeros_like(bias), 1.0, (torch.as_tensor(gain), torch.as_tensor(offset))
-    )
+    scaling = Scaling(1.0, torch.as_tensor(gain), torch.as_tensor(offset))
+    levels, affine = integer_layer(weight, bias, torch.zeros_like(bias), torch.zeros_like(bias), scaling)
+    return {f"weight{number}": levels, f"affine{number}": affine}
 
 
 def _factorized(state: State, channels: int) -> tuple[Arrays, list[np.ndarray]]:

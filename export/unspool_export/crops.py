@@ -16,7 +16,7 @@ from unspool_export.folders import image_files, readable_image
 from unspool_export.graphics import random_graphic
 from unspool_export.layers import fold
 
-GRAPHICS, GRAPHICS_SHARE = 96, 0.025
+GRAPHICS_SHARE = 0.035
 LOADING_THREADS = 16
 
 
@@ -50,44 +50,48 @@ def _interest(plane: Tensor) -> float:
     return (plane.numel() * (detail + 0.002)) ** 0.5
 
 
-class Crops:
-    def __init__(self, folder: Path, size: int, device: torch.device, *, megapixels: float, halve_jpegs: bool) -> None:
-        random = np.random.default_rng(0)
-        paths = image_files(folder)
-        random.shuffle(paths)  # type: ignore[arg-type]
-        planes: list[Tensor] = []
-        pixels = 0
-        with ThreadPoolExecutor(LOADING_THREADS) as pool, tqdm(total=len(paths), desc="loading", disable=None) as bar:
-            for start in range(0, len(paths), 4 * LOADING_THREADS):
-                if pixels > megapixels * 1e6:
-                    print(f"Using {start} of {len(paths)} files; raise --megapixels for more.", file=sys.stderr)
-                    break
-                for found in pool.map(
-                    lambda path: _planes(path, size, halve_jpegs), paths[start:][: 4 * LOADING_THREADS]
-                ):
-                    planes += found
-                    pixels += sum(plane.numel() // 3 for plane in found)
-                    bar.update()
-        if not planes:
-            raise InputError(f"{folder} holds no readable image. Give a folder of PNG, JPEG or TIFF files.")
+def load_images(folder: Path, crop: int, *, megapixels: float, halve_jpegs: bool) -> list[list[Tensor]]:
+    """Each readable file's planes, in a shuffled order that is the same every time."""
+    paths = image_files(folder)
+    np.random.default_rng(0).shuffle(paths)  # type: ignore[arg-type]
+    images: list[list[Tensor]] = []
+    pixels = 0
+    with ThreadPoolExecutor(LOADING_THREADS) as pool, tqdm(total=len(paths), desc="loading", disable=None) as bar:
+        for start in range(0, len(paths), 4 * LOADING_THREADS):
+            if pixels > megapixels * 1e6:
+                print(f"Using {start} of {len(paths)} files; raise --megapixels for more.", file=sys.stderr)
+                break
+            for found in pool.map(lambda path: _planes(path, crop, halve_jpegs), paths[start:][: 4 * LOADING_THREADS]):
+                images += [found] if found else []
+                pixels += sum(plane.numel() // 3 for plane in found)
+                bar.update()
+    if not images:
+        raise InputError(f"{folder} holds no readable image. Give a folder of PNG, JPEG or TIFF files.")
+    return images
 
+
+class Crops:
+    def __init__(self, images: list[list[Tensor]], size: int, device: torch.device, *, graphics: int) -> None:
+        """`graphics` is how many generated pictures to add. Together they get a small share of the crops."""
+        random, planes = np.random.default_rng(0), [plane for image in images for plane in image]
         chances = np.array([_interest(plane) for plane in planes])
-        chances = np.append(chances / chances.sum() * (1 - GRAPHICS_SHARE), [GRAPHICS_SHARE / GRAPHICS] * GRAPHICS)
-        planes += [torch.from_numpy(random_graphic(random, size * 3 // 2) / 255 - 0.5).half() for _ in range(GRAPHICS)]
+        chances = np.append(chances, [chances.sum() * GRAPHICS_SHARE / graphics for _ in range(graphics)])
+        planes += [torch.from_numpy(random_graphic(random, size + 32) / 255 - 0.5).half() for _ in range(graphics)]
         sides = torch.tensor([plane.shape[:2] for plane in planes])
         self.size = size
         self.pixels = torch.cat([plane.reshape(-1, 3).to(device) for plane in planes])
         self.sides = sides.to(device)
         self.starts = (sides.prod(1).cumsum(0) - sides.prod(1)).to(device)
-        self.cumulative_chances = torch.from_numpy(chances.cumsum()[:-1]).float().to(device)
+        self.cumulative_chances = torch.from_numpy(chances.cumsum()[:-1] / chances.sum()).float().to(device)
 
     def sample(self, count: int) -> Tensor:
         """Random crops as blocks, flipped, turned and recoloured. Nothing here waits for the device."""
         device = self.pixels.device
-        dice = torch.rand(12, count, device=device)
+        dice = torch.rand(14, count, device=device)
         plane = torch.searchsorted(self.cumulative_chances, dice[0])
         sides = self.sides[plane].T
         corner = (dice[1:3] * (sides - self.size + 0.999)).long()
+        corner = torch.where(dice[12] < 0.2, corner // 16 * 16, corner)  # Drawings and old JPEGs line up with blocks.
         along = torch.arange(self.size, device=device)
         rows, columns = corner[..., None] + torch.where(dice[3:5, :, None] < 0.5, along, self.size - 1 - along)
         rows = self.starts[plane, None] + rows * sides[1, :, None]
@@ -100,6 +104,8 @@ class Crops:
         # Microscopy and satellite bands can have nothing in common.
         mixed = torch.stack([pixels[..., 0], pixels[..., 1].flip(1), pixels[..., 2].flip(2)], 3)
         pixels = torch.where(unrelated < 0.01, mixed, pixels)
+        vivid, brightness = dice[13, :, None, None, None], pixels.mean(3, keepdim=True)
+        pixels = torch.where(vivid < 0.05, brightness + (pixels - brightness) * (1.3 + 40 * vivid), pixels)
         gain = 0.75 + 0.5 * dice[10, :, None, None, None] + 0.1 * torch.rand(count, 1, 1, 3, device=device)
         pixels = torch.where(graded < 0.6, (pixels + 0.5) * gain - 0.55 + 0.1 * dice[11, :, None, None, None], pixels)
         pixels = torch.where(gray < 0.05, pixels.mean(3, keepdim=True), pixels)

@@ -57,13 +57,12 @@ def _export(network: nn.Module, inputs: dict[str, tuple[int, int]], output: str)
 def export_graphs(
     analysis: nn.Module, hyper_analysis: nn.Module, synthesis: nn.Module, latent_channels: int
 ) -> dict[str, onnx.ModelProto]:
-    """The encoder's networks take (features, log_step, inside), and the decoder's (latents, inside)."""
+    """The encoder's networks take (features, log_step, vision, inside), and the decoder's (latents, inside)."""
+    setting = {"log_step": (1, 0), "vision": (1, 0)}
     return {
-        "analysis": _export(
-            analysis, {"features": (BLOCK_CHANNELS, 2), "log_step": (1, 0), "inside": (1, 1)}, "latents"
-        ),
+        "analysis": _export(analysis, {"features": (BLOCK_CHANNELS, 2), **setting, "inside": (1, 1)}, "latents"),
         "hyper_analysis": _export(
-            hyper_analysis, {"features": (latent_channels, 4), "log_step": (1, 0), "inside": (1, 4)}, "hyper"
+            hyper_analysis, {"features": (latent_channels, 4), **setting, "inside": (1, 4)}, "hyper"
         ),
         "synthesis": _export(synthesis, {"latents": (latent_channels, 1), "inside": (1, 1)}, "blocks"),
     }

@@ -1,10 +1,19 @@
 """Building blocks of the codec's networks."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 ACTIVATION_UNIT = 1 / 32  # What one level of the scale network's 8-bit activations is worth.
+
+
+class Setting(NamedTuple):
+    """What each image of a batch is coded for. Both are [images, 1, 1, 1]."""
+
+    log_step: Tensor  # log2 of the quantizer's step
+    vision: Tensor  # 0 for tune="psnr", 1 for tune="vision"
 
 
 def round_through(values: Tensor) -> Tensor:
@@ -70,16 +79,19 @@ class Block(nn.Module):
 
 
 class SteppedBlock(Block):
-    """A residual block that knows the quantizer step."""
+    """A residual block that knows the quantizer step and the tuning."""
 
     def __init__(self, channels: int, hidden: int) -> None:
         super().__init__(channels, hidden)
         self.gain = per_channel(hidden)
         self.shift = per_channel(hidden)
+        self.vision_gain = per_channel(hidden)
+        self.vision_shift = per_channel(hidden)
 
-    def forward(self, features: Tensor, inside: Tensor | None, log_step: Tensor) -> Tensor:  # type: ignore[override]
+    def forward(self, features: Tensor, inside: Tensor | None, setting: Setting) -> Tensor:  # type: ignore[override]
         hidden = self.spatial(features)
-        gain, shift = (self.gain * log_step).exp().to(hidden.dtype), (self.shift * log_step).to(hidden.dtype)
+        gain = (self.gain * setting.log_step + self.vision_gain * setting.vision).exp().to(hidden.dtype)
+        shift = (self.shift * setting.log_step + self.vision_shift * setting.vision).to(hidden.dtype)
         return masked(features + self.mix(functional.silu(hidden * gain + shift)), inside)
 
 
@@ -93,7 +105,7 @@ def quantize_weights(weight: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class IntegerConv(nn.Module):
-    """A convolution trained with its weights rounded to 8 bits, and a bias that is linear in the log of the step."""
+    """A convolution trained with its weights rounded to 8 bits, and a bias that is linear in the setting."""
 
     def __init__(self, inputs: int, outputs: int, size: int, upsample: int = 1, gain: float = 1.0) -> None:
         super().__init__()
@@ -101,11 +113,13 @@ class IntegerConv(nn.Module):
         self.weight = conv(inputs, outputs * upsample**2, size, gain).weight
         self.bias = per_channel(len(self.weight))
         self.slope = per_channel(len(self.weight))
+        self.vision_bias = per_channel(len(self.weight))
 
-    def forward(self, features: Tensor, log_step: Tensor) -> Tensor:
+    def forward(self, features: Tensor, setting: Setting) -> Tensor:
         levels, unit = quantize_weights(self.weight)
         sums = functional.conv2d(features, levels * unit, padding=self.weight.shape[-1] // 2)
-        return unfold(sums + self.bias + self.slope * log_step, self.upsample)
+        bias = self.bias + self.slope * setting.log_step + self.vision_bias * setting.vision
+        return unfold(sums + bias, self.upsample)
 
 
 def eight_bit_relu(values: Tensor) -> Tensor:

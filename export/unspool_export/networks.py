@@ -1,9 +1,11 @@
-"""The codec's four networks: a mean-scale hyperprior (Minnen et al., 2018) with a light decoder.
+"""The codec's networks: a mean-scale hyperprior (Minnen et al., 2018) with a light decoder.
 
 blocks -> Analysis -> latents ------------------ round ------> Synthesis -> blocks
-                         `-> HyperAnalysis -> round -> ScaleNetwork -> scales and means
+                         `-> HyperAnalysis -> round -> ScaleNetwork -> scales, means and gains
 
-"Blocks" are 8x8 squares of RGB pixels in -0.5..0.5, folded into 192 channels. `log_step` is log2 of the step.
+"Blocks" are 8x8 squares of RGB pixels in -0.5..0.5, folded into 192 channels. A gain makes the quantizer finer or
+coarser at one place. Latents are coded in two passes, as the squares of a chequerboard (He et al., 2021): the anchors
+first, and then the others, whose scales and means `ContextNetwork` corrects from the four anchors around each.
 """
 
 import math
@@ -13,9 +15,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from unspool.codec.learned.entropy.model import (
+    CHANNELS_A_GAIN,
+    GAIN_BOUND,
+    SIGNED_CHANNELS,
+    SIGNED_FACTOR,
+)
 from unspool_export.layers import (
+    ACTIVATION_UNIT,
     Block,
     IntegerConv,
+    Setting,
     SteppedBlock,
     conv,
     doubled,
@@ -45,14 +55,14 @@ class Analysis(nn.Module):
         self.down = conv(4 * WIDE, LATENT_CHANNELS, 1, gain=0.0)
         self.coarse = nn.ModuleList(SteppedBlock(LATENT_CHANNELS, WIDE) for _ in range(3))
 
-    def forward(self, blocks: Tensor, log_step: Tensor, inside: Tensor | None = None) -> Tensor:
-        inside_fine = doubled(inside)
+    def forward(self, blocks: Tensor, log_step: Tensor, vision: Tensor, inside: Tensor | None = None) -> Tensor:
+        setting, inside_fine = Setting(log_step, vision), doubled(inside)
         features = masked(self.stem(blocks * PIXEL_GAIN), inside_fine)
         for block in self.fine:
-            features = block(features, inside_fine, log_step)
+            features = block(features, inside_fine, setting)
         features = masked(self.down(fold(features, 2)), inside)
         for block in self.coarse:
-            features = block(features, inside, log_step)
+            features = block(features, inside, setting)
         return features
 
 
@@ -64,37 +74,93 @@ class HyperAnalysis(nn.Module):
         self.block = SteppedBlock(WIDE, WIDE)
         self.head = conv(4 * WIDE, HYPER_CHANNELS, 1, gain=2.0)
 
-    def forward(self, latents: Tensor, log_step: Tensor, inside: Tensor | None = None) -> Tensor:
+    def forward(self, latents: Tensor, log_step: Tensor, vision: Tensor, inside: Tensor | None = None) -> Tensor:
         activity = (1 + latents.abs() * (-math.log(2) * log_step).exp().to(latents.dtype)).log()
         features = self.down(fold(functional.silu(self.stem(torch.cat([latents, activity], 1))), 2))
         inside = None if inside is None else functional.avg_pool2d(inside, 2)
-        return self.head(fold(self.block(masked(features, inside), inside, log_step), 2))
+        return self.head(fold(self.block(masked(features, inside), inside, Setting(log_step, vision)), 2))
+
+
+def _as_last_channels(values: Tensor) -> Tensor:
+    return functional.pad(values, (0, 0, 0, 0, LATENT_CHANNELS - values.shape[1], 0))
 
 
 class ScaleNetwork(nn.Module):
-    """Gives each latent's log scale, in steps, and its mean. The decoder runs it in integers."""
+    """Gives its last features, and each latent's log scale in steps, mean and gain. The decoder runs it in integers."""
 
-    def __init__(self) -> None:
+    def __init__(self, width: int, mean_channels: int) -> None:
         super().__init__()
         self.hidden = nn.ModuleList(
             [
                 IntegerConv(HYPER_CHANNELS, WIDE, 3, upsample=2),
                 IntegerConv(WIDE, NARROW, 3, upsample=2, gain=1.4),
-                IntegerConv(NARROW, 256, 3, gain=1.4),
+                IntegerConv(NARROW, width, 3, gain=1.4),
             ]
         )
-        self.head = IntegerConv(256, 2 * LATENT_CHANNELS, 1, gain=0.05)
+        self.head = IntegerConv(width, LATENT_CHANNELS + mean_channels, 1, gain=0.05)
+        self.gains = IntegerConv(width, LATENT_CHANNELS // CHANNELS_A_GAIN, 1, gain=0.0)
 
-    def forward(self, features: Tensor, log_step: Tensor) -> list[Tensor]:
+    def forward(self, features: Tensor, setting: Setting) -> tuple[Tensor, ...]:
         for layer in self.hidden:
-            features = eight_bit_relu(layer(features, log_step))
-        return self.head(features, log_step).chunk(2, 1)
+            features = eight_bit_relu(layer(features, setting))
+        gains = self.gains(features, setting).clamp(-GAIN_BOUND, GAIN_BOUND).repeat_interleave(CHANNELS_A_GAIN, 1)
+        log_scale, mean = self.head(features, setting).tensor_split([LATENT_CHANNELS], 1)
+        return features, log_scale, _as_last_channels(mean), gains
+
+
+def activity_levels(total: Tensor) -> Tensor:
+    """The 8-bit input that stands for the sum of four neighbours' magnitudes."""
+    return round_through(24 * (1 + total.clamp(max=255)).log2())
+
+
+class ContextNetwork(nn.Module):
+    """Gives a latent's log scale and a correction to its mean, both in steps, from its neighbours' symbols."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        inputs = width + LATENT_CHANNELS + 4 * SIGNED_CHANNELS
+        self.hidden = IntegerConv(inputs, NARROW, 1)
+        self.head = IntegerConv(inputs + NARROW, LATENT_CHANNELS + SIGNED_CHANNELS, 1, gain=0.0)
+
+    def forward(self, features: Tensor, symbols: Tensor, setting: Setting) -> tuple[Tensor, Tensor]:
+        tall = torch.cat([symbols[:, :, 1:2], symbols, symbols[:, :, -2:-1]], 2)
+        wide = torch.cat([symbols[..., 1:2], symbols, symbols[..., -2:-1]], 3)
+        up, down, left, right = neighbours = tall[:, :, :-2], tall[:, :, 2:], wide[..., :-2], wide[..., 2:]
+        activity = activity_levels(up.abs() + down.abs() + left.abs() + right.abs())
+        signed = [(SIGNED_FACTOR * neighbour[:, -SIGNED_CHANNELS:]).clamp(-128, 127) for neighbour in neighbours]
+        inputs = torch.cat([features, *(levels * ACTIVATION_UNIT for levels in (activity, *signed))], 1)
+        outputs = self.head(torch.cat([inputs, eight_bit_relu(self.hidden(inputs, setting))], 1), setting)
+        log_scale, shift = outputs.split([LATENT_CHANNELS, SIGNED_CHANNELS], 1)
+        return log_scale, _as_last_channels(shift)
 
 
 class Synthesis(nn.Module):
-    """Its 1x1 convolutions have no bias, so they keep the gutter at zero without a mask."""
+    """Shaped by TensorRT's profile, where a concatenation or a fine 1x1 layer costs over half as much as a 3x3 one.
 
-    halo = 4  # In latents: how far a pixel's latents reach.
+    Its 1x1 convolutions have no bias, so they keep the gutter at zero without a mask.
+    """
+
+    halo = 2  # In latents: how far a pixel's latents reach.
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.stem = conv(LATENT_CHANNELS, WIDE, 1, bias=False)
+        self.coarse = conv(WIDE, WIDE, 3, gain=2.0)
+        self.mix = conv(WIDE, LATENT_CHANNELS, 1, gain=0.02, bias=False)
+        self.up = conv(LATENT_CHANNELS, 4 * NARROW, 1, gain=0.0, bias=False)
+        self.fine = conv(NARROW, NARROW, 3)
+        self.fine_gain = per_channel(NARROW, 0.02)
+        self.head = conv(NARROW, BLOCK_CHANNELS, 3, gain=0.0)
+
+    def forward(self, latents: Tensor, inside: Tensor | None = None) -> Tensor:
+        change = self.mix(functional.silu(self.coarse(self.stem(latents))))
+        features = unfold(self.up(masked(latents + change, inside)), 2)
+        features = masked(features + functional.silu(self.fine(features)) * self.fine_gain, doubled(inside))
+        return self.head(features) / PIXEL_GAIN
+
+
+class HeavySynthesis(nn.Module):
+    halo = 4
 
     def __init__(self) -> None:
         super().__init__()
@@ -127,53 +193,37 @@ class Coded(NamedTuple):
 
 
 class Networks(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, *, heavy: bool = False) -> None:
+        """`heavy` is the shape of version 1's weights, which is slower to decode."""
         super().__init__()
+        self.heavy, width = heavy, 256 if heavy else NARROW
         self.analysis = Analysis()
         self.hyper_analysis = HyperAnalysis()
-        self.scales = ScaleNetwork()
-        self.synthesis = Synthesis()
-        # Each latent channel's log2 step, and each hyper channel's log scale, is linear in log_step.
+        self.scales = ScaleNetwork(width, LATENT_CHANNELS if heavy else SIGNED_CHANNELS)
+        self.synthesis = HeavySynthesis() if heavy else Synthesis()
+        self.context = ContextNetwork(width)
+        # Each latent channel's log2 step, and each hyper channel's log scale, is linear in the setting.
         self.step_base, self.step_slope = per_channel(LATENT_CHANNELS), per_channel(LATENT_CHANNELS, 1.0)
         self.hyper_base, self.hyper_slope = per_channel(HYPER_CHANNELS), per_channel(HYPER_CHANNELS)
+        self.vision_step, self.vision_hyper = per_channel(LATENT_CHANNELS), per_channel(HYPER_CHANNELS)
+        self.vision_marks = per_channel(LATENT_CHANNELS)  # They tell the synthesis network the tuning.
 
-    def encode(self, blocks: Tensor, log_step: Tensor) -> Coded:
-        latents = self.analysis(blocks, log_step)
-        hyper = self.hyper_analysis(latents, log_step).float().clamp(-127, 127)
-        log_scale, mean = self.scales(round_through(hyper), log_step)
-        step = (self.step_base + self.step_slope * log_step).exp2()
-        hyper_log_scale = self.hyper_base + self.hyper_slope * log_step
-        return Coded(hyper, hyper_log_scale, (latents - mean) / step, log_scale, mean, step)
+    def encode(self, blocks: Tensor, setting: Setting) -> Coded:
+        log_step, vision = setting
+        latents = self.analysis(blocks, log_step, vision)
+        hyper = self.hyper_analysis(latents, log_step, vision).float().clamp(-127, 127)
+        hyper_log_scale = self.hyper_base + self.hyper_slope * log_step + self.vision_hyper * vision
+        features, log_scale, mean, gain = self.scales(round_through(hyper), setting)
+        step = (self.step_base + self.step_slope * log_step + self.vision_step * vision + gain).exp2()
+        residual = (latents - mean) / step
+
+        # An anchor's neighbours are not anchors, so the context's answers for anchors would be cheating.
+        rows, columns = (torch.arange(side, device=blocks.device) for side in latents.shape[2:])
+        anchors = (rows[:, None] + columns) % 2 == 0
+        later_log_scale, shift = self.context(features, round_through(residual), setting)
+        log_scale, shift = torch.where(anchors, log_scale, later_log_scale), torch.where(anchors, 0, shift)
+        mean = mean + shift * step + self.vision_marks * vision
+        return Coded(hyper, hyper_log_scale, residual - shift, log_scale, mean, step)
 
     def decode(self, coded: Coded) -> Tensor:
         return self.synthesis(round_through(coded.residual) * coded.step + coded.mean)
-
-    @torch.no_grad()
-    def start_from_principal_components(self, blocks: Tensor) -> None:
-        """Make the linear path the best orthogonal transform for these images, so that every channel starts useful.
-
-        Features are divided by the square root of their spread. That evens out the networks' inputs, and the
-        per-channel steps undo it. The strongest come last, where a sum kept in FP16 rounds them least often.
-        """
-        pixels = blocks.double() * PIXEL_GAIN
-        fine_axes, fine_spread = _principal_components(pixels)
-        kept = functional.conv2d(pixels, fine_axes[-NARROW:, :, None, None])
-        axes, spread = (part[-LATENT_CHANNELS:] for part in _principal_components(fold(kept, 2)))
-        fine_root, root = fine_spread.sqrt(), spread.sqrt()[:, None]
-        kept_root = fine_root[-NARROW:].repeat(4)
-
-        self.analysis.stem.weight[:, :, 1, 1] = fine_axes / fine_root[:, None]
-        down = functional.pad((axes * kept_root / root).view(-1, 4, NARROW), (WIDE - NARROW, 0))
-        self.analysis.down.weight[:, :, 0, 0] = down.flatten(1)
-        self.synthesis.up.weight[:, WIDE:, 0, 0] = (axes * root / kept_root).T
-        self.synthesis.head.weight[:, :, 1, 1] = (fine_axes * fine_root[:, None])[-NARROW:].T
-        self.step_base[:, 0] = -root.log2()
-        self.scales.head.bias[:LATENT_CHANNELS, 0, 0] = spread.log()
-        self.scales.head.slope[:LATENT_CHANNELS] = -math.log(2)
-
-
-def _principal_components(features: Tensor) -> tuple[Tensor, Tensor]:
-    """Axes as rows, weakest first, and the spread along each."""
-    samples = features.transpose(0, 1).flatten(1)
-    variances, axes = torch.linalg.eigh(samples @ samples.T / samples.shape[1])
-    return axes.T, variances.clamp_min(1e-3).sqrt()

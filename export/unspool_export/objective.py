@@ -1,20 +1,31 @@
 """The rate-distortion loss."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from unspool_export.features import FeatureDistance
+from unspool_export.layers import Setting
 from unspool_export.networks import PIXEL_GAIN, SMALLEST_SCALE, Networks
 
 LOG_STEP_RANGE = (-2.35, 0.6)  # From about 40 dB to about 29 dB on photographs.
+VISION_CROPS = slice(1, None, 4)  # Those of a batch that have tune="vision", when it is trained.
+# For tune="vision": what squared error still counts for, and the bits a pixel that a unit of feature distance costs.
+VISION_ERROR_WEIGHT, FEATURE_WEIGHT = 0.12, 0.22
+FEATURE_EXPONENT = 1.7  # That cost grows with this power of the step's fineness.
+LOSS_CEILING = 2.5  # About the loss of the most detailed photographs.
 
 
-def random_log_steps(count: int, device: torch.device) -> Tensor:
-    """One from each of `count` equal slices of the range, which keeps the gradient's noise down."""
+def random_settings(count: int, device: torch.device, *, vision: bool) -> Setting:
+    """A step from each of `count` equal slices of the range, which keeps the gradient's noise down."""
     low, high = LOG_STEP_RANGE
-    fractions = (torch.arange(count, device=device) + torch.rand(count, device=device)) / count
-    return (low + (high - low) * fractions).view(-1, 1, 1, 1)
+    numbers = torch.arange(count, device=device).view(-1, 1, 1, 1)
+    log_step = low + (high - low) * (numbers + torch.rand(numbers.shape, device=device)) / count
+    is_vision = torch.zeros_like(log_step)
+    is_vision[VISION_CROPS].fill_(vision)
+    return Setting(log_step, is_vision)
 
 
 def _scale(log_scale: Tensor) -> Tensor:
@@ -39,18 +50,55 @@ def logistic_bits(values: Tensor, log_scale: Tensor) -> Tensor:
     return -(torch.sigmoid((0.5 - distance) / width) - torch.sigmoid((-0.5 - distance) / width) + 1e-12).log2()
 
 
-def rate_distortion(networks: Networks, blocks: Tensor, log_step: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the loss, and (loss, bits per pixel, PSNR) to display. Noise stands in for rounding in the rate only."""
+class Outcome(NamedTuple):
+    """What coding does to each crop."""
+
+    rate: Tensor  # in bits a pixel
+    error: Tensor  # mean squared
+    decoded: Tensor
+
+
+def _emphasis(blocks: Tensor) -> Tensor:
+    """A weight for each block. Convolutions see zeros past an image's edge, which shows most in a flat colour."""
+    flat = (blocks[:, 3:] == blocks[:, :-3]).all(1, keepdim=True)
+    rows, columns = (torch.arange(side, device=blocks.device) % (side - 1) == 0 for side in blocks.shape[2:])
+    return 1 + flat * (7 * (rows[:, None] | columns) + 100 * (rows[:, None] & columns))
+
+
+def code(networks: Networks, blocks: Tensor, setting: Setting) -> Outcome:
+    """Noise stands in for rounding in the rate only."""
     with torch.autocast("cuda", torch.float16, enabled=blocks.is_cuda, cache_enabled=False):
-        coded = networks.encode(blocks, log_step)
-        decoded = networks.decode(coded)
-    pixels = blocks[0].numel() / 3
+        coded = networks.encode(blocks, setting)
+        decoded = networks.decode(coded).float()
     bits = gaussian_bits(coded.residual, coded.log_scale).sum((1, 2, 3))
-    rate = (bits + logistic_bits(coded.hyper, coded.hyper_log_scale).sum((1, 2, 3))) / pixels
-    error = (decoded.float() - blocks).square().mean((1, 2, 3))
-    step = log_step.flatten().exp2()
+    bits = bits + logistic_bits(coded.hyper, coded.hyper_log_scale).sum((1, 2, 3))
+    difference = decoded - blocks
+    # The decoder clamps, so going past black or white is nearly free where the image is black or white.
+    difference = torch.where((blocks.abs() >= 0.5) & (difference * blocks > 0), difference / 8, difference)
+    error = (difference.square() * _emphasis(blocks)).mean((1, 2, 3))
+    return Outcome(bits / (blocks[0].numel() / 3), error, decoded)
+
+
+def costs(outcome: Outcome, blocks: Tensor, setting: Setting, features: FeatureDistance | None) -> Tensor:
+    """Each crop's rate and distortion together, in bits a pixel."""
+    step = setting.log_step.flatten().exp2()
     # At high rates, one more bit saves ln(2) / 6 squared steps of a uniform quantizer's error.
-    error_in_bits = 3 * PIXEL_GAIN**2 * error / (math.log(2) / 6 * step**2)
-    # Fine steps have larger losses. This weight makes a percent of rate count alike at every quality.
-    loss = ((rate + error_in_bits) * step**0.8).mean()
-    return loss, torch.stack([loss, rate.mean(), -10 * (error + 1e-6).log10().mean()]).detach()
+    distortion = 3 * PIXEL_GAIN**2 * outcome.error / (math.log(2) / 6 * step**2)
+    if features is not None:
+        distance = features(blocks[VISION_CROPS], outcome.decoded[VISION_CROPS])
+        distortion[VISION_CROPS] = (
+            VISION_ERROR_WEIGHT * distortion[VISION_CROPS]
+            + FEATURE_WEIGHT * distance / step[VISION_CROPS] ** FEATURE_EXPONENT
+        )
+    return outcome.rate + distortion
+
+
+def level_weights(setting: Setting) -> Tensor:
+    """Fine steps cost more. These make a percent of rate count alike at every quality."""
+    return (0.8 * setting.log_step.flatten()).exp2()
+
+
+def loss(crop_costs: Tensor, setting: Setting) -> Tensor:
+    weighted = crop_costs * level_weights(setting)
+    # Noise and saturated patterns cost a hundred times what a photograph does, and would take the networks over.
+    return (weighted * (LOSS_CEILING / weighted.detach()).clamp(max=1)).mean()

@@ -1,22 +1,27 @@
 """A training run: where it starts from, and the state that lets it resume."""
 
 import io
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from unspool.codec import load_checkpoint
+from unspool.codec.format.header import TUNES
 from unspool.common.errors import InputError
 from unspool.common.outputs import atomic_output
-from unspool_export import checkpoints, tables
+from unspool_export import checkpoints, held_out, starting, tables
 from unspool_export.crops import Crops
+from unspool_export.features import FeatureDistance
 from unspool_export.networks import Networks
 from unspool_export.soap import Soap
 from unspool_export.training import Progress, Schedule, train
 
 STATE_FILE = "training.pt"
-STATE_VERSION = 1
+STATE_VERSION = 2
+GRAPHICS = 500
 
 
 def load_tensors(path: Path) -> Any:
@@ -34,21 +39,25 @@ def load_tensors(path: Path) -> Any:
 
 def load_state(path: Path) -> tuple[Networks, dict[str, Any]]:
     state = load_tensors(path / STATE_FILE if path.is_dir() else path)
-    if not isinstance(state, dict) or state.get("version") != STATE_VERSION:
+    if not isinstance(state, dict) or state.get("version") not in (1, STATE_VERSION):
         raise InputError(f"{path} is not a training state of this version. Give the {STATE_FILE} that train wrote.")
-    networks = Networks()
-    networks.load_state_dict(state["weights"])
-    return networks, state
+    return starting.from_weights(state["weights"]), {"tunes": list(TUNES[:1])} | state
 
 
 def _starting_networks(start: str, crops: Crops) -> Networks:
     if start == "scratch":
-        networks = Networks()
-        networks.start_from_principal_components(crops.sample(2**24 // crops.size**2).cpu())
-        return networks
+        return starting.from_principal_components(crops.sample(2**24 // crops.size**2).cpu())
     if start != "shipped" and Path(start).is_file():
         return load_state(Path(start))[0]
     return checkpoints.restore(load_checkpoint(None if start == "shipped" else start))
+
+
+def _resumed_optimizer(networks: Networks, state: dict[str, Any]) -> Soap:
+    optimizer = Soap(networks.parameters())
+    saved = Soap(networks.get_parameter(name) for name in state["weights"])  # Version 1 had fewer.
+    torch._foreach_copy_(saved.state(), [tensor.to(saved.mean.device) for tensor in state["optimizer"]])
+    optimizer.take_over(saved)
+    return optimizer
 
 
 def check_output(folder: Path, *, resume: bool) -> None:
@@ -60,27 +69,55 @@ def check_output(folder: Path, *, resume: bool) -> None:
         raise InputError(f"{folder} holds {found}. {remedy} --resume.")
 
 
-def run(crops: Crops, folder: Path, schedule: Schedule, *, start: str, resume: bool, compiled: bool) -> None:
+@dataclass(frozen=True)
+class RunOptions:
+    start: str
+    resume: bool
+    lighten: bool
+    feature_loss: bool
+    crop: int
+    device: torch.device
+    compiled: bool
+
+
+def run(images: list[list[Tensor]], folder: Path, schedule: Schedule, options: RunOptions) -> None:
     """Train, and leave the state in `folder`, ready to export."""
-    networks, state = load_state(folder) if resume else (_starting_networks(start, crops), {})
-    networks.to(crops.pixels.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    optimizer, progress = Soap(networks.parameters()), Progress()
+    features = FeatureDistance(options.device) if options.feature_loss else None
+    tunes = list(TUNES[: 1 + options.feature_loss])
+    trained, unseen = held_out.split(images)
+    crops = Crops(trained, options.crop, options.device, graphics=min(GRAPHICS, 20 * len(images)))
+    trial = Crops(unseen, options.crop, options.device, graphics=0) if unseen else None
+    networks, state = load_state(folder) if options.resume else (_starting_networks(options.start, crops), {})
+    if state.get("tunes", tunes) != tunes:
+        raise InputError(f"The run in {folder} began with{'out' * options.feature_loss} --feature-loss. Resume it so.")
+    before = state.get("held_out")
+    if trial and before is None:
+        before = held_out.score(networks.to(options.device), trial, features)
+    if options.lighten and not options.resume:
+        networks = starting.lightened(networks.cpu())
+    networks.to(options.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     if "optimizer" in state:
-        torch._foreach_copy_(optimizer.state(), [tensor.to(crops.pixels.device) for tensor in state["optimizer"]])
-        progress = Progress(state["steps"], state["seconds"])
+        optimizer, progress = _resumed_optimizer(networks, state), Progress(state["steps"], state["seconds"])
+    else:
+        optimizer, progress = Soap(networks.parameters()), Progress()
     torch.manual_seed(progress.steps)
     histograms = tables.empty_histograms()
     folder.mkdir(parents=True, exist_ok=True)
 
     def save() -> None:
         saved = {"version": STATE_VERSION, "weights": networks.state_dict(), "optimizer": optimizer.state()}
-        torch.save(saved | vars(progress) | {"histograms": histograms}, file := io.BytesIO())
+        saved |= vars(progress) | {"histograms": histograms, "tunes": tunes, "held_out": before}
+        torch.save(saved, file := io.BytesIO())
         with atomic_output(folder / STATE_FILE) as temporary:
             temporary.write_bytes(file.getbuffer())
 
     try:
-        train(networks, optimizer, crops, schedule, progress, compiled=compiled, save=save)
-        batches = min(200, progress.steps // 10 + 1)
-        histograms += tables.measure(networks, crops, batches, schedule.batch_size)
+        train(networks, optimizer, crops, schedule, progress, features, compiled=options.compiled, save=save)
+        batches = min(100, progress.steps // 10 + 1)
+        histograms += tables.measure(networks, crops, batches, schedule.batch_size, vision=options.feature_loss)
     finally:
         save()
+    if trial and before is not None:
+        held_out.report(before, held_out.score(networks, trial, features), len(unseen))
+    else:
+        print("There is one image, so none was held out to compare the new weights with the starting ones.")

@@ -30,7 +30,7 @@ def _eigenvectors(covariance: Tensor) -> Tensor:
     return torch.linalg.eigh(scaled + 1e-7 * torch.eye(scaled.shape[-1])).eigenvectors
 
 
-class _Group:
+class _Stack:
     """Convolution weights of one shape, updated together."""
 
     def __init__(self, weights: list[nn.Parameter]) -> None:
@@ -80,7 +80,7 @@ class Soap:
         for weight in self.parameters:
             if weight.ndim == 4:
                 by_shape[weight.shape].append(weight)
-        self.groups = [_Group(weights) for weights in by_shape.values()]
+        self.groups = [_Stack(weights) for weights in by_shape.values()]
         self.vectors = [vector for vector in self.parameters if vector.ndim != 4]
         self.mean = self.vectors[0].new_zeros(sum(vector.numel() for vector in self.vectors))
         self.variance = torch.zeros_like(self.mean)
@@ -140,3 +140,21 @@ class Soap:
         for group in self.groups:
             tensors += [group.mean, group.variance, *group.bases, *group.covariances]
         return tensors
+
+    @torch.no_grad()
+    def take_over(self, other: "Soap") -> None:
+        """Copy the state of an optimizer of some of the same parameters."""
+        theirs = other._by_parameter()
+        for parameter, tensors in self._by_parameter().items():
+            if parameter in theirs:
+                torch._foreach_copy_(tensors, theirs[parameter])
+        self.usual_norm.copy_(other.usual_norm)
+
+    def _by_parameter(self) -> dict[Tensor, list[Tensor]]:
+        sizes = [vector.numel() for vector in self.vectors]
+        parts = zip(self.vectors, self.mean.split(sizes), self.variance.split(sizes), strict=True)
+        found: dict[Tensor, list[Tensor]] = {vector: moments for vector, *moments in parts}
+        for group in self.groups:
+            stacks = (group.mean, group.variance, *group.bases, *group.covariances)
+            found |= {weight: [stack[number] for stack in stacks] for number, weight in enumerate(group.weights)}
+        return found

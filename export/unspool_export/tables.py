@@ -10,7 +10,7 @@ from torch import Tensor
 from unspool.codec.learned.entropy.model import PROBABILITY_BITS
 from unspool_export.crops import Crops
 from unspool_export.networks import SMALLEST_SCALE, Networks
-from unspool_export.objective import random_log_steps
+from unspool_export.objective import random_settings
 
 TABLES = 64  # for the latents, and as many again for the hyper-latents
 LOWEST_LOG_SCALE = math.log(0.04)
@@ -19,6 +19,7 @@ BINS_PER_STEP, LARGEST = 32, 400
 RATE_WEIGHT = 0.05  # How much squared error, in steps, rounding may add to save a bit.
 ROUNDING_COLUMNS = 6
 PRIOR_SAMPLES = 300
+SKIPPED_CHANCE = 0.015  # A symbol that is less likely than this to be other than zero is not coded.
 
 
 def empty_histograms() -> Tensor:
@@ -26,11 +27,11 @@ def empty_histograms() -> Tensor:
 
 
 @torch.no_grad()
-def measure(networks: Networks, crops: Crops, batches: int, batch_size: int) -> Tensor:
+def measure(networks: Networks, crops: Crops, batches: int, batch_size: int, *, vision: bool) -> Tensor:
     """For each table, a fine histogram of the magnitudes that it will have to code."""
     histograms = empty_histograms().to(crops.pixels.device)
     for _ in range(batches):
-        coded = networks.encode(crops.sample(batch_size), random_log_steps(batch_size, histograms.device))
+        coded = networks.encode(crops.sample(batch_size), random_settings(batch_size, histograms.device, vision=vision))
         for first, values, log_scale in (
             (0, coded.residual, coded.log_scale),
             (TABLES, coded.hyper, coded.hyper_log_scale),
@@ -63,6 +64,11 @@ def fit(histograms: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
         signed = np.repeat(mass[: reach + 1], 2)[1:]
         tables.append(frequencies(np.append(signed, 2 * mass[reach + 1 :].sum())))
     return tables, rounding
+
+
+def skippable(tables: Sequence[np.ndarray]) -> int:
+    """How many of the first tables are all but certain of a zero."""
+    return int(np.argmin([table[0] > (1 - SKIPPED_CHANCE) * 2**PROBABILITY_BITS for table in tables[:TABLES]]))
 
 
 def _smoothed(counts: np.ndarray, scale: float) -> np.ndarray:

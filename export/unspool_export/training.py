@@ -11,8 +11,9 @@ from tqdm import tqdm
 
 from unspool.common.errors import InputError
 from unspool_export.crops import Crops
+from unspool_export.features import FeatureDistance
 from unspool_export.networks import Networks
-from unspool_export.objective import random_log_steps, rate_distortion
+from unspool_export.objective import code, costs, loss, random_settings
 from unspool_export.soap import Soap
 
 LOSS_SCALE = 1024.0  # Keeps FP16 gradients above underflow. The optimizer is blind to scale.
@@ -66,24 +67,29 @@ def train(
     crops: Crops,
     schedule: Schedule,
     progress: Progress,
+    features: FeatureDistance | None,
     *,
     compiled: bool,
     save: Callable[[], None],
 ) -> None:
+    """With `features`, a quarter of each batch trains tune="vision"."""
     device = crops.pixels.device
     torch.backends.cudnn.benchmark = True
     torch.backends.cuda.matmul.allow_tf32 = True
     totals = torch.zeros(4, device=device)
 
-    def batch_loss() -> tuple[Tensor, Tensor]:
-        blocks = crops.sample(schedule.batch_size)
-        return rate_distortion(networks, blocks, random_log_steps(schedule.batch_size, device))
-
-    evaluate = torch.compile(batch_loss) if compiled else batch_loss
+    sample = torch.compile(crops.sample) if compiled else crops.sample
+    coded = torch.compile(code) if compiled else code
+    if compiled and features is not None:
+        features = torch.compile(features)  # type: ignore[assignment]
 
     def update() -> None:
-        loss, figures = evaluate()
-        optimizer.step(torch.autograd.grad(loss * LOSS_SCALE, optimizer.parameters))
+        blocks = sample(schedule.batch_size)
+        setting = random_settings(schedule.batch_size, device, vision=features is not None)
+        outcome = coded(networks, blocks, setting)
+        total = loss(costs(outcome, blocks, setting, features), setting)
+        optimizer.step(torch.autograd.grad(total * LOSS_SCALE, optimizer.parameters))
+        figures = torch.stack([total, outcome.rate.mean(), -10 * (outcome.error + 1e-6).log10().mean()]).detach()
         totals[:3] += figures.nan_to_num(0, 0, 0)
         totals[3] += figures.isfinite().all()
 
@@ -113,7 +119,7 @@ def train(
 
 
 def _summary(totals: Tensor, progress: Progress) -> str:
-    loss, rate, psnr, count = totals.tolist()
+    total, rate, psnr, count = totals.tolist()
     if not count:
         raise InputError(f"Training diverged by step {progress.steps}. Lower --learning-rate.")
-    return f"step {progress.steps}, loss {loss / count:.4f}, {rate / count:.3f} bpp, {psnr / count:.2f} dB"
+    return f"step {progress.steps}, loss {total / count:.4f}, {rate / count:.3f} bpp, {psnr / count:.2f} dB"

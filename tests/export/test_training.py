@@ -7,21 +7,26 @@ from unspool import Codec, InputError
 from unspool.codec import load_checkpoint
 from unspool.codec.format.bitstream import STEP_OCTAVE
 from unspool_export import checkpoints, objective, runs, training
-from unspool_export.layers import fold, unfold
+from unspool_export.layers import Setting, fold, unfold
 
 SMALL = ("--batch-size", 2, "--crop", 64, "--no-compile")
 
 
-def test_the_checkpoint_does_what_the_pytorch_networks_do(monkeypatch):
+def setting(log_step=0.0, vision=0.0):
+    return Setting(torch.full((1, 1, 1, 1), log_step), torch.full((1, 1, 1, 1), vision))
+
+
+@pytest.mark.parametrize("tune", load_checkpoint().tunes)
+def test_the_checkpoint_does_what_the_pytorch_networks_do(monkeypatch, tune):
     codec, image = Codec(device="cpu"), photograph(256, 256)
     networks = checkpoints.restore(codec.checkpoint)
     blocks = fold(torch.from_numpy(image).permute(2, 0, 1)[None] / 255 - 0.5, 8)
     with torch.no_grad():
-        coded = networks.encode(blocks, torch.full((1, 1, 1, 1), codec.checkpoint.step(4) / STEP_OCTAVE))
+        coded = networks.encode(blocks, setting(codec.checkpoint.step(4, tune) / STEP_OCTAVE, float(tune == "vision")))
         expected = (unfold(networks.decode(coded), 8)[0].permute(1, 2, 0) + 0.5).clamp(0, 1).numpy() * 255
         bits = objective.gaussian_bits(coded.residual, coded.log_scale).sum().item()
     monkeypatch.setattr(codec.checkpoint, "rounding", np.full_like(codec.checkpoint.rounding, 0.5))
-    data = codec.encode(image, 4)
+    data = codec.encode(image, 4, tune)
     assert psnr(image, codec.decode(data)) == pytest.approx(psnr(image, expected), abs=0.05)
     assert 0.75 * bits < 8 * len(data) < bits  # Noise costs more than rounding does.
 
@@ -58,7 +63,7 @@ def test_training_from_scratch_lowers_the_loss(export, photographs, tmp_path):
     def loss(networks):
         torch.manual_seed(0)
         blocks = fold(torch.from_numpy(photograph(128, 192)).permute(2, 0, 1)[None] / 255 - 0.5, 8)
-        return objective.rate_distortion(networks, blocks, torch.zeros(1, 1, 1, 1))[0].item()
+        return objective.costs(objective.code(networks, blocks, setting()), blocks, setting(), None).item()
 
     common = (*SMALL, "--no-export", "--learning-rate", 1e-5)  # Faster rates can climb on batches this small.
     export("train", photographs, tmp_path / "a", "--start", "scratch", "--steps", 1, *common)
