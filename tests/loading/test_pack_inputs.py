@@ -15,7 +15,8 @@ from tests.loading import datasets
 from tests.loading.test_fields import ids, palette_png, tiff
 from tests.loading.test_pack import pack, samples
 from unspool import InputError
-from unspool.codec import read_header
+from unspool.codec import load_checkpoint, read_header
+from unspool.loading.pack.options import DEFAULT_QUALITY
 from unspool.torch import Loader, PackedDataset
 
 pytestmark = pytest.mark.filterwarnings("ignore:The pack is larger")
@@ -238,6 +239,13 @@ def test_parquet(column, labels, names, tmp_path):
     (folder / "train-0.parquet").write_bytes(b"version https://git-lfs")
     with pytest.raises(InputError, match=r"train-0\.parquet cannot be read as parquet"):
         pack(folder / "*.parquet", tmp_path / "again")
+
+
+@pytest.mark.parametrize("options", [[], ["--tune=psnr", "--effort=2"]])
+def test_it_tunes_for_models_unless_told_otherwise(options, tmp_path):
+    pack(datasets.write_files(tmp_path / "source", {"a.png": FILES["a.png"]}), tmp_path / "out", *options)
+    header, for_models = read_header(samples(tmp_path / "out")["a"]["nic"]), "vision" in load_checkpoint().tunes
+    assert (header.tune, header.quality) == (("vision", DEFAULT_QUALITY) if for_models and not options else ("psnr", 3))
 
 
 def test_an_error_bound_holds_for_every_band_and_keeps_the_tags(device, tmp_path, capsys):

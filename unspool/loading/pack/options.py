@@ -40,7 +40,7 @@ class PackOptions:
     def encoding(self, checkpoint: Checkpoint, *, default_tune: str = "vision") -> EncodeOptions:
         if self.max_error is not None:
             return EncodeOptions(max_error=self.max_error)
-        tunes = getattr(checkpoint, "tunes", ("psnr",))
+        tunes = checkpoint.tunes
         tune = self.tune or (default_tune if default_tune in tunes else "psnr")
         default_quality = DEFAULT_QUALITY if tune == "vision" else PSNR_QUALITY
         encoding = EncodeOptions(default_quality if self.quality is None else self.quality, tune, self.effort)
