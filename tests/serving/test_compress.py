@@ -49,7 +49,7 @@ def command(server, tmp_path, monkeypatch, capsys):
 
 def test_tune_and_effort_give_the_codec_s_own_file(grpc, codec):
     original = picture(40, 50, dtype=np.uint8)
-    for tune, effort in [("psnr", 2)]:
+    for tune, effort in zip(codec.checkpoint.tunes, (2, 1), strict=False):
         file = grpc.compress(tiff(original), 2, tune, effort)
         assert read_header(file).tune == tune
         assert levels_apart(*map(to_host, codec.decode_batch([file, codec.encode(original, 2, tune, effort)]))) <= 1

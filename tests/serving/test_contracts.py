@@ -118,10 +118,10 @@ def test_trtexec_gets_only_options_that_tensorrt_10_and_11_share(target):
     assert trtexec_arguments({}) == ["--stronglyTyped", "--skipInference"]
 
 
-def test_the_native_backend_reserves_room_for_only_one_page(target):
+def test_the_native_backend_reserves_room_for_only_one_sheet(target):
     checkpoint = load_checkpoint()
-    (_, page, whole), (_, _, largest) = (synthesis_profile(checkpoint, native)["latents"] for native in (False, True))
-    assert largest == page
+    (_, sheet, whole), (_, _, largest) = (synthesis_profile(checkpoint, native)["latents"] for native in (False, True))
+    assert largest == sheet
     assert 4 * largest[1] <= whole[1]
 
 

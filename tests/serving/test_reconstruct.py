@@ -132,7 +132,7 @@ def test_reconstruct_takes_a_5000_by_10000_16_bit_tiff(server):
     assert not overflowed_gpu_pool(server), "a tensor left the GPU between two steps"
 
 
-def test_a_canvas_too_tall_for_the_engine_is_decoded_by_pages(triton, codec):
+def test_a_canvas_too_tall_for_the_engine_is_decoded_by_sheets(triton, codec):
     original, staged = picture(1200, 40, dtype=np.uint8), StagedCodec(device=codec.device)
     inputs = {"pixels": np.float32([original / 255]), "white_level": [[255]]}
     encoded = Encode(staged, staged, canvas_rows=2).answer(request([], **inputs))

@@ -1,7 +1,7 @@
 """The Python steps of the `reconstruct` ensemble: validate, (DALI), encode, (TensorRT), assemble.
 
 An ensemble cannot loop, so the whole image normally goes through the synthesis engine as one canvas. If that is taller
-than the engine takes, `Encode` passes on a canvas of one latent instead, and `Assemble` calls the engine page by page.
+than the engine takes, `Encode` passes on a canvas of one latent instead, and `Assemble` calls it sheet by sheet.
 """
 
 import contextlib

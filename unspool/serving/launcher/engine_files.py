@@ -24,9 +24,9 @@ TRTEXEC_FOLDERS = "/usr/src/tensorrt/bin:/opt/tensorrt/bin"
 
 
 def synthesis_profile(checkpoint: Any, native: bool) -> Profile:
-    """The native backend reserves memory for the largest shape when it loads, so there that is one page."""
+    """The native backend reserves memory for the largest shape when it loads, so there that is one sheet."""
     profile = shapes.synthesis_profile(checkpoint)
-    return {name: (least, page, page) for name, (least, page, _) in profile.items()} if native else profile
+    return {name: (least, sheet, sheet) for name, (least, sheet, _) in profile.items()} if native else profile
 
 
 def synthesis_engine_file(checkpoint: Any, native: bool) -> Path:

@@ -161,10 +161,10 @@ def copy_checkpoint(source: Path | None, target: Path) -> Path:
     """The models get copies, so that training into the same folder can never pair new tables with an old engine."""
     from unspool.codec.learned.checkpoint import load_checkpoint
 
-    folder = load_checkpoint(source).folder
+    checkpoint = load_checkpoint(source)
     target.mkdir()
-    for name in load_checkpoint(source).files:
-        shutil.copyfile(folder / name, target / name)
+    for name in checkpoint.files:
+        shutil.copyfile(checkpoint.folder / name, target / name)
     return target
 
 

@@ -19,7 +19,7 @@ from unspool.serving.launcher.processes import child
 
 # Triton's GPU pool holds tensors on their way from one model to another.
 SMALLEST_POOL = 64_000_000
-PAGES_POOL = 640_000_000  # a page of latents and its blocks, for each of two callers of `synthesis`
+SHEETS_POOL = 640_000_000  # a sheet of latents and its blocks, for each of two callers of `synthesis`
 LARGE_IMAGES_POOL = 1_900_000_000  # 50 megapixels in `reconstruct`, or three such images in FP32
 LARGEST_WAITING_BYTES = 512_000_000
 
@@ -66,7 +66,7 @@ class ServedModels:
         if "dali" in own or self.extra.others:
             size = LARGE_IMAGES_POOL
         else:
-            size = PAGES_POOL if "tensorrt" in own else SMALLEST_POOL
+            size = SHEETS_POOL if "tensorrt" in own else SMALLEST_POOL
         batches = [batch_bytes(built[name]) for name in self.extra.added if built[name].backend == "tensorrt"]
         # One batch that the network is running, and what is made for it meanwhile.
         return max([size, *(SMALLEST_POOL + batch + min(batch, LARGEST_WAITING_BYTES) for batch in batches)])
