@@ -5,14 +5,18 @@ each other, because they share a canvas. The first file's route is planned as it
 decodes one plan while the host parses the next. Files of other routes wait until the end.
 """
 
+import functools
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
 
 from unspool.codec.exact.plan import ExactPlan
 from unspool.codec.format.bitstream import Bitstream, Header, parse
+from unspool.codec.format.scanning import HEIGHT, KIND, WIDTH, Scan, ScannedTiles, scan_files
 from unspool.codec.learned.checkpoint import Checkpoint, shipped_checkpoint
-from unspool.codec.learned.planning.plan import Plan
+from unspool.codec.learned.planning.plan import CheckedTiles, Plan, as_table
 from unspool.codec.nodata import Mask, mask_of
 from unspool.codec.options import check_size, is_whole
 from unspool.common.errors import InputError
@@ -27,6 +31,7 @@ EXACT = ""
 # On a GPU each plan costs one tile's rANS latency, so plans are large, but a small first one lets the GPU start early.
 FIRST_PLAN_PIXELS, LARGEST_PLAN_PIXELS, PLAN_GROWTH = 23e6, 138e6, 3
 PLAN_PLANES = 1024
+FEWEST_SCANNED = 12  # Fewer files are parsed sooner one by one.
 
 
 class WeightsError(InputError):
@@ -72,6 +77,13 @@ def plan_batch(
     ahead: bool = False,
 ) -> Iterator[Routed]:
     """Plan lazily for a device, unless all plans are to be made `ahead` of decoding."""
+    _check_lists(sources, regions, names, pages)
+    is_worth_scanning = (
+        device == "gpu" and len(sources) >= FEWEST_SCANNED and (pages is None or all(page is None for page in pages))
+    )
+    if is_worth_scanning and (scan := scan_files(sources)) and _is_usual(checkpoint, scan):
+        yield from _plan_scan(checkpoint, scan, regions, names, ahead)
+        return
     waiting: dict[str, list[_File]] = {}
     files = _open_files(checkpoint, sources, regions, names, pages, waiting)
     yield from _plan_route(checkpoint, files, len(sources), device, ahead)
@@ -81,6 +93,7 @@ def plan_batch(
 
 def plan_together(checkpoint: Checkpoint, sources: Sequence[Source], regions: Regions = None) -> Plan:
     """One plan for files that all have this checkpoint's weights."""
+    _check_lists(sources, regions, None, None)
     waiting: dict[str, list[_File]] = {}
     files = list(_open_files(checkpoint, sources, regions, None, None, waiting))
     if not files:
@@ -89,7 +102,7 @@ def plan_together(checkpoint: Checkpoint, sources: Sequence[Source], regions: Re
         if stream.header.identity != checkpoint.identity:
             raise WeightsError(f"{stream.name} was not made with the weights {checkpoint.identity}. Use decompress.")
     _, streams, areas, _ = zip(*files, strict=True)
-    return Plan(list(streams), list(areas), checkpoint.halo, ends_batch=True)
+    return Plan.of_streams(streams, areas, checkpoint.halo, ends_batch=True)
 
 
 def check_batch(count: int, **options: Sequence[object] | None) -> None:
@@ -101,6 +114,60 @@ def check_batch(count: int, **options: Sequence[object] | None) -> None:
             raise InputError(f"There are {count} files and {len(given)} {kind}; give one for each file.")
 
 
+def _check_lists(sources: Sequence[Source], regions: Regions, names: Sequence[str] | None, pages: Pages) -> None:
+    if isinstance(sources, str | bytes | bytearray | memoryview | os.PathLike):
+        raise InputError("A batch is a list of files; use decode for one file.")
+    check_batch(len(sources), regions=regions, names=names, pages=pages)
+
+
+def _is_full(pixels: Any, planes: Any, held: Any, left: Any, enough: float) -> Any:
+    """For numbers or arrays. A few last files join a plan rather than pay for their own."""
+    return (pixels >= enough * (1 + 0.5 * (2 * left <= held))) | (planes >= PLAN_PLANES)
+
+
+def _is_usual(checkpoint: Checkpoint, scan: Scan) -> bool:
+    """Whether the files have one route, no masks, and no size that needs a closer look."""
+    route, bands = scan.kinds[0].identity, max(kind.bands for kind in scan.kinds)
+    samples = int((scan.files[:, HEIGHT] * scan.files[:, WIDTH]).max()) * bands
+    return (
+        all(kind.identity == route and kind.nodata is None for kind in scan.kinds)
+        and (route == checkpoint.identity or shipped_checkpoint(route) is not None)
+        and samples <= limit("pixels")
+        and bands <= limit("bands")
+    )
+
+
+def _plan_scan(
+    given: Checkpoint, scan: Scan, regions: Regions, names: Sequence[str] | None, ahead: bool
+) -> Iterator[Routed]:
+    """The plans that `_plan_route` would make, with no Python for each file."""
+    count, route = len(scan.files), scan.kinds[0].identity
+    names = [f"input {place}" for place in range(count)] if names is None else list(names)
+    files = np.zeros((count, 7), np.int64)
+    files[:, :3] = scan.files[:, [KIND, HEIGHT, WIDTH]]
+    sizes = files[:, 5:] = files[:, 1:3]
+    if regions is not None:
+        files[:, 3:] = as_table(list(map(check_region, regions, *sizes.T.tolist(), names)))
+    tiles, planes = np.array([(kind.tile, len(kind.groups)) for kind in scan.kinds])[files[:, 0]].T
+    pixels = np.minimum(sizes, files[:, 5:] + tiles[:, None]).prod(1) * planes
+    halo, enough, first = (
+        checkpoint_for(given, route, names[0]).halo,
+        LARGEST_PLAN_PIXELS if ahead else FIRST_PLAN_PIXELS,
+        0,
+    )
+    while first < count:
+        held = np.arange(1, count - first + 1)
+        full = _is_full(pixels[first:].cumsum(), planes[first:].cumsum(), held, count - first - held, enough)
+        full[-1] = True
+        end = first + int(full.argmax()) + 1
+        fetch = functools.partial(ScannedTiles, scan, first, names[first:end])
+        plan = Plan(scan.kinds, files[first:end], names[first:end], fetch, halo, ends_batch=end == count)
+        if ahead:  # Damage is reported now.
+            plan.coded = CheckedTiles([plan.joined()])
+        yield Routed(plan, route, range(first, end), {})
+        first, enough = end, min(PLAN_GROWTH * enough, LARGEST_PLAN_PIXELS)
+
+
 def _open_files(
     checkpoint: Checkpoint,
     sources: Sequence[Source],
@@ -110,9 +177,6 @@ def _open_files(
     waiting: dict[str, list[_File]],
 ) -> Iterator[_File]:
     """Yield the files of the first file's route, and leave the others `waiting`."""
-    if isinstance(sources, str | bytes | bytearray | memoryview | os.PathLike):
-        raise InputError("A batch is a list of files; use decode for one file.")
-    check_batch(len(sources), regions=regions, names=names, pages=pages)
     most_pixels, most_bands = limit("pixels"), limit("bands")
     header = route = None
     for place, source in enumerate(sources):
@@ -158,10 +222,7 @@ def _plan_route(
             # Whole tiles are decoded, so a region counts for up to a tile more each way.
             pixels += min(header.shape[0], area[2] + header.tile) * min(header.shape[1], area[3] + header.tile) * groups
             planes += groups
-            # A few last files join this plan rather than pay for their own. On the CPU batching gains nothing.
-            full = (
-                device == "cpu" or pixels >= enough * (1 if 2 * at_most > len(held) else 1.5) or planes >= PLAN_PLANES
-            )
+            full = device == "cpu" or _is_full(pixels, planes, len(held), at_most, enough)  # The CPU needs no batches.
     if held:
         yield _plan(checkpoint, held, ends_batch=True)
 
@@ -177,4 +238,4 @@ def _plan(given: Checkpoint, files: list[_File], *, ends_batch: bool) -> Routed:
         for place, stream, area, _ in files
         if stream.header.nodata is not None
     }
-    return Routed(Plan(list(streams), list(areas), checkpoint.halo, ends_batch=ends_batch), route, places, masks)
+    return Routed(Plan.of_streams(streams, areas, checkpoint.halo, ends_batch=ends_batch), route, places, masks)

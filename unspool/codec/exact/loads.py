@@ -6,15 +6,14 @@ waking each other.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numba
 import numpy as np
-from numba.extending import intrinsic
 
 from unspool.codec.exact.layout import BAND_WORDS, CONTEXTS, LANES, TOKENS, ExactTile, wavefront_steps
 from unspool.codec.exact.model import as_numbers, model_words, value_range
 from unspool.codec.exact.plan import ExactPlan, PagePlan
+from unspool.common.addresses import bytes_at
 from unspool.common.jit import jit
 from unspool.common.streaming_copy import streaming_copy
 
@@ -105,17 +104,9 @@ def _places(page: PagePlan) -> int:
     return wavefront_steps(int(page.tiles[0, COLUMN.rows]), int(page.tiles[0, COLUMN.columns])) * LANES
 
 
-@intrinsic
-def _pointer(typing: Any, address: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], context.get_value_type(signature.return_type))
-
-    return numba.types.CPointer(numba.uint8)(numba.int64), generate
-
-
 @jit
 def _append(pinned: np.ndarray, size: int, address: int, count: int) -> int:
-    streaming_copy(pinned[size : size + count], numba.carray(_pointer(address), count))  # type: ignore[call-arg]
+    streaming_copy(pinned[size : size + count], bytes_at(address, count))
     return -(-(size + count) // ALIGNMENT) * ALIGNMENT
 
 

@@ -103,7 +103,8 @@ class GpuBackend(GpuAnalysis, GpuEntropyCoder):
             launch("scatter", grid, (512,), pieces, blocks, sheet.top, sheet.columns, sheet.keep_from, output)
 
     def views(self, plan: Plan, output: cupy.ndarray) -> list[cupy.ndarray]:
-        return [cupy.ndarray(shape, dtype, output.data + start) for start, shape, dtype in plan.images]
+        memory = output.data
+        return [cupy.ndarray(shape, dtype, memory + start) for start, shape, dtype in plan.images]
 
     @functools.cached_property
     def _engines(self) -> SheetEngines:
@@ -132,8 +133,7 @@ class GpuBackend(GpuAnalysis, GpuEntropyCoder):
 
     def decode(self, plans: Iterable[Plan]) -> Decoded:
         """All plans share one canvas, so that only the batch's last sheet is partly empty."""
-        images: list[cupy.ndarray] = []
-        faults = []
+        outputs, faults = [], []
         pending: deque[_Started] = deque()
         drawn: deque[tuple[_Started, cupy.cuda.Event]] = deque()
         for number, plan in enumerate(plans):
@@ -149,9 +149,10 @@ class GpuBackend(GpuAnalysis, GpuEntropyCoder):
                 symbols = self.decode_tiles(plan)
             pending.append(_Started(plan, symbols, stream.record(), cupy.empty(plan.output_size, np.uint8)))
             faults.append((symbols.faults, plan))
-            images += self.views(plan, pending[-1].output)
+            outputs.append((plan, pending[-1].output))
             for sheet in canvas.sheets(heights, final=plan.ends_batch):
                 self._draw(sheet, pending)
                 while pending and pending[0].plan.canvas_rows.stop <= canvas.done - canvas.halo:
                     drawn.append((pending.popleft(), self._stream.record()))
+        images = [image for plan, output in outputs for image in self.views(plan, output)]  # while the GPU works
         return Decoded(images, faults, (pending, drawn))

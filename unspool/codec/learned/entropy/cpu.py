@@ -118,7 +118,7 @@ class CpuEntropyCoder:
         return encoded
 
     def decode_tiles(self, plan: Plan) -> Symbols:
-        entropy, joined = self._entropy, np.frombuffer(b"".join(plan.coded), np.uint8)
+        entropy, joined = self._entropy, plan.joined()
         hyper, readers = np.empty((plan.tiles.cells, entropy.hyper_channels), np.int16), []
         for tile in plan.tiles:
             readers.append(_Reader(joined[tile.start : tile.start + tile.length], entropy.prefix_bytes, tile.lanes))

@@ -44,10 +44,9 @@ def uploaded(plan: Plan) -> PlanOnGpu:
         tables = [table.data.cast("B") for table in (plan.tiles.table, plan.pieces)]
         *starts, size = itertools.accumulate([*map(len, tables), plan.tiles.size], initial=0)
         pinned, on_gpu = cupy.cuda.alloc_pinned_memory(size), cupy.cuda.alloc(size + READ_PAST)
-        room, position = np.frombuffer(pinned, np.uint8, size).data, 0
-        for part in (*tables, *plan.coded):
-            room[position : position + len(part)] = part
-            position += len(part)
+        room = np.frombuffer(pinned, np.uint8, size)
+        room.data[: starts[1]], room.data[starts[1] : starts[2]] = tables
+        plan.coded.copy_into(room[starts[2] :])
         on_gpu.copy_from_host_async(pinned.ptr, size)
         plan.uploaded = PlanOnGpu._make([*(np.uintp(on_gpu.ptr + start) for start in starts), (pinned, on_gpu)])
     return plan.uploaded

@@ -4,12 +4,12 @@ The work for each image is compiled, because the GPU decodes an image in the tim
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
-from unspool.codec.format.bitstream import CELL_LATENTS, LATENT_PIXELS, Bitstream
+from unspool.codec.format.bitstream import CELL_LATENTS, LATENT_PIXELS, Bitstream, Header
 from unspool.codec.format.header import TUNES
 from unspool.codec.learned.entropy.model import ALL_LATENTS
 from unspool.common.jit import jit
@@ -104,37 +104,77 @@ class Tiles:
         return map(Tile._make, self.table.tolist())
 
 
+class Coded(Protocol):
+    """The bytes of a plan's tiles."""
+
+    lengths: np.ndarray
+
+    def copy_into(self, room: np.ndarray) -> None:
+        """Write them end to end, or raise InputError for one that is damaged."""
+
+
+class CheckedTiles:
+    def __init__(self, parts: Sequence[Any]) -> None:
+        self._parts, self.lengths = parts, np.fromiter(map(len, parts), np.int64)
+
+    def copy_into(self, room: np.ndarray) -> None:
+        target, position = room.data, 0
+        for part in self._parts:
+            target[position : position + len(part)] = part
+            position += len(part)
+
+
 class Plan:
     """Files that are entropy-decoded together, into one output buffer."""
 
-    def __init__(self, streams: list[Bitstream], regions: list[Region], halo: int, *, ends_batch: bool) -> None:
-        self.halo, self.ends_batch = halo, ends_batch
-        self.images: list[tuple[int, tuple[int, ...], np.dtype]] = []  # start in the output, shape, dtype
-        planes, start = [], 0
-        for file, (stream, region) in enumerate(zip(streams, regions, strict=True)):
-            header = stream.header
-            shape, dtype, groups, ranges = header.shape, header.dtype, header.groups, header.ranges
-            band, bands, size = 0, len(ranges) // 2, dtype.itemsize
-            for plane, group in enumerate(groups):
-                planes.append((
-                    file, plane, shape[0], shape[1], header.tile, header.step, TUNES.index(header.tune), header.lanes,
-                    *region,
-                    start + band * size, bands, size, group, *ranges[2 * band : 2 * (band + group)] * (3 // group),
-                ))  # fmt: skip
-                band += group
-            self.images.append((start, region[2:] + shape[2:], dtype))
-            start += -(-region[2] * region[3] * bands * size // IMAGE_ALIGNMENT) * IMAGE_ALIGNMENT
-        self.output_size = start
-
-        self._names = [stream.name for stream in streams]
-        self._wanted, shapes, self.pieces = _cut(as_table(planes), halo)
-        self.coded: list[Any] = [streams[file].tile(number) for file, number in self._wanted.tolist()]
-        self.tiles = Tiles(shapes, np.fromiter(map(len, self.coded), np.int64))
+    def __init__(
+        self,
+        kinds: Sequence[Header],
+        files: np.ndarray,
+        names: Sequence[str],
+        fetch: Callable[[np.ndarray], Coded],
+        halo: int,
+        *,
+        ends_batch: bool,
+    ) -> None:
+        """`files` has each one's kind, height, width and region. `fetch` takes rows of a file and a tile's number."""
+        self.halo, self.ends_batch, self._names, self._files = halo, ends_batch, names, files
+        self._forms = [(kind.shape[2:], kind.dtype) for kind in kinds]
+        planes, self._starts, self.output_size = _plane_table(files, *_plane_settings(kinds))
+        self._wanted, shapes, self.pieces = _cut(planes, halo)
+        self.coded = fetch(self._wanted)
+        self.tiles = Tiles(shapes, self.coded.lengths)
         self.canvas_rows = range(0)  # Where a canvas has put the pieces.
         self.uploaded: Any = None  # For the GPU's copy.
 
+    @classmethod
+    def of_streams(
+        cls, streams: Sequence[Bitstream], regions: Sequence[Region], halo: int, *, ends_batch: bool
+    ) -> Self:
+        kinds, files = [streams[0].header], []
+        for stream, region in zip(streams, regions, strict=True):
+            if stream.header is not kinds[-1]:
+                kinds.append(stream.header)
+            files.append((len(kinds) - 1, *stream.header.shape[:2], *region))
+
+        def fetch(wanted: np.ndarray) -> Coded:
+            return CheckedTiles([streams[file].tile(number) for file, number in wanted.tolist()])
+
+        return cls(kinds, as_table(files), [stream.name for stream in streams], fetch, halo, ends_batch=ends_batch)
+
+    @property
+    def images(self) -> list[tuple[int, tuple[int, ...], np.dtype]]:
+        """Each one's start in the output, shape and type."""
+        rows, forms = zip(self._starts.tolist(), self._files[:, [0, 5, 6]].tolist(), strict=True), self._forms
+        return [(start, (height, width) + forms[kind][0], forms[kind][1]) for start, (kind, height, width) in rows]
+
+    def joined(self) -> np.ndarray:
+        """The tiles' bytes, end to end."""
+        self.coded.copy_into(joined := np.empty(self.tiles.size, np.uint8))
+        return joined
+
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"coded": [np.frombuffer(b"".join(self.coded), np.uint8)]}
+        return vars(self) | {"coded": CheckedTiles([self.joined()])}
 
     @property
     def widest(self) -> int:
@@ -142,6 +182,42 @@ class Plan:
 
     def owner(self, tile: int) -> str:
         return self._names[self._wanted[tile, 0]]
+
+
+def _plane_settings(kinds: Sequence[Header]) -> tuple[np.ndarray, np.ndarray]:
+    """A row for each plane of each kind, and each kind's first row."""
+    rows, firsts = [], [0]
+    for kind in kinds:
+        shared, band = (kind.tile, kind.step, TUNES.index(kind.tune), kind.lanes), 0
+        for group in kind.groups:
+            ranges = kind.ranges[2 * band : 2 * (band + group)] * (3 // group)
+            rows.append((*shared, band, len(kind.ranges) // 2, kind.dtype.itemsize, group, *ranges))
+            band += group
+        firsts.append(len(rows))
+    return as_table(rows), np.array(firsts)
+
+
+@jit(nogil=False)
+def _plane_table(files: np.ndarray, settings: np.ndarray, firsts: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
+    """What `_cut` takes, where each image starts in the output, and the output's size."""
+    count = 0
+    for file in files:
+        count += firsts[file[0] + 1] - firsts[file[0]]
+    planes, starts, row, start = np.empty((count, 22), np.int64), np.empty(len(files), np.int64), 0, 0
+    for file in range(len(files)):
+        kind, all_height, all_width, top, left, height, width = files[file]
+        starts[file] = start
+        for plane, own in enumerate(settings[firsts[kind] : firsts[kind + 1]]):
+            tile, step, tune, lanes, band, bands, sample_bytes = own[:7]
+            fields = (file, plane, all_height, all_width, tile, step, tune, lanes, top, left, height, width)
+            for field in range(12):
+                planes[row, field] = fields[field]
+            planes[row, 12] = start + band * sample_bytes
+            for field in range(13, 22):
+                planes[row, field] = own[field - 8]
+            row += 1
+        start += -(-height * width * bands * sample_bytes // IMAGE_ALIGNMENT) * IMAGE_ALIGNMENT
+    return planes, starts, start
 
 
 @jit(nogil=False)
