@@ -8,8 +8,10 @@ from host memory. The peak is NVML's used memory above what was in use before th
 """
 
 import argparse
+import cProfile
 import io
 import json
+import pstats
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -27,6 +29,8 @@ from unspool.common.cores import cpu_threads
 from unspool.common.devices import array_module, to_host
 
 HUGE, SMALL, SMALL_BATCH = (5000, 10000), 256, 256
+ENCODING_STAGES = ("upload", "count_values", "fit_band", "count_tokens", "pack_model", "encode_tiles", "write")
+DECODING_STAGES = ("plan_batch", "_decodings", "result", "_start_decoding", "_pump")  # `result` waits for the copies.
 NORMALIZED = {"mean": (0.1, 0.1, 0.1), "std": (0.08, 0.08, 0.08)}
 
 
@@ -79,6 +83,14 @@ def on_cpu(codec: unspool.Codec, folder: Path | None) -> dict[str, Any]:
     return {"threads": cpu_threads(), "samples": samples, "ms": times, "bytes_over_jpeg_xl": ratios}
 
 
+def stages(work: Callable[[], object], *functions: str) -> dict[str, float]:
+    """The calling thread's milliseconds in each of these functions, waiting included, in one profiled call."""
+    profile = cProfile.Profile()
+    profile.runcall(work)
+    times = pstats.Stats(profile).get_stats_profile().func_profiles
+    return {name: 1000 * times[name].cumtime for name in functions if name in times}
+
+
 def finished(work: Callable[[], Any]) -> Callable[[], Any]:
     return lambda: (work(), array_module("gpu").cuda.Device().synchronize())[0]
 
@@ -93,6 +105,8 @@ def coding(codec: unspool.Codec, images: Sequence[np.ndarray], copies: int) -> t
         "bits_a_sample": round(8 * sum(map(len, files)) / (samples * copies), 3),
         "encode_m_samples_per_s": spread([samples / 1e6 / time for time in encoding]),
         "decode_ms": milliseconds(lambda: codec.decode_batch(files)),
+        "encode_stages_ms": stages(lambda: codec.encode_batch(images, max_error=0), *ENCODING_STAGES),
+        "decode_stages_ms": stages(lambda: codec.decode_batch(files), *DECODING_STAGES),
     }, files
 
 

@@ -11,6 +11,7 @@ from unspool import Codec, InputError, read_images
 def main():
     cupy.cuda.set_allocator(None)  # A pool would hide overruns inside its blocks.
     codec, half_noise = Codec(device="gpu"), measured((9, 330), np.uint8)
+    codec._backends.exact().fewest_samples = 0
     half_noise[:, 165:] = np.random.default_rng(0).integers(0, 256, (9, 165))
     images = [measured((35, 50, 3), np.int16), half_noise, measured((1, 1)), measured((400, 1)), measured((1, 400, 2))]
     files = codec.encode_batch(images, max_error=0)

@@ -44,6 +44,7 @@ _PLAIN_BITS = np.array([0] + [high.bit_length() + 1 for high in range(1, 4096)],
 
 class CpuCoder:
     xp: ModuleType = np
+    fewest_samples = 0
 
     def upload(self, page: np.ndarray) -> np.ndarray:
         return np.ascontiguousarray(page)

@@ -6,6 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
+from unspool.codec.exact.cpu import CpuCoder
 from unspool.codec.exact.fitting import fit_band, patch_places
 from unspool.codec.exact.levels import choose_levels
 from unspool.codec.exact.model import BandModel, pack_model, unpack_model
@@ -23,6 +24,7 @@ class Coder(Protocol):
     """What the exact method needs from a device. `samples` are a page's H,W,C, viewed as unsigned."""
 
     xp: ModuleType
+    fewest_samples: int  # in a page that it encodes. The CPU does smaller ones sooner, and gives the same bytes.
 
     def upload(self, page: Array) -> Array:
         """The page as a contiguous array on the device."""
@@ -45,6 +47,8 @@ def encode_exactly(
     dtype = image.dtype.newbyteorder("=")
     header = Header(tuple(image.shape), dtype, max_error=max_error)
     header = header._replace(tile=_tile_side(header.height, header.width, header.bands))
+    if header.height * header.width * header.bands < coder.fewest_samples:
+        coder, image = CpuCoder(), to_host(image)
     tiles = []
     for page in image if header.is_stack else [image]:
         samples = coder.upload(page.astype(dtype, copy=False))

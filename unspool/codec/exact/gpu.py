@@ -41,6 +41,7 @@ class _Transfer(NamedTuple):
 
 class GpuCoder:
     xp: ModuleType = cupy
+    fewest_samples = 2**21  # A warp takes as long for a lone tile as for one among thousands.
 
     def __init__(self) -> None:
         self._threads = ThreadPoolExecutor(core_count(PINNED_BUFFERS), "unspool-exact")
