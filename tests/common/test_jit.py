@@ -79,6 +79,14 @@ print(cached_file(["key"], ".plan", lambda: b"built"), os.environ["CUPY_CACHE_DI
     assert plan.parent == cupy_cache.parent == tmp_path / "tmp" / f"unspool_cache_{os.getuid()}"
 
 
+def test_onnx_runtime_starts_quietly_with_a_read_only_home(read_only, capfd):
+    code = """
+import unspool.common.runtimes as runtimes, unspool.codec
+runtimes.cpu_session(unspool.codec.load_checkpoint().synthesis_path)
+"""
+    assert (read_only(code), capfd.readouterr().err) == ("", "")
+
+
 def test_a_temporary_cache_that_others_can_write_is_not_used(read_only, tmp_path):
     shared = tmp_path / "tmp" / f"unspool_cache_{os.getuid()}"
     shared.mkdir()

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import importlib
 import importlib.util
+import os
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -22,6 +23,7 @@ Profile: TypeAlias = dict[str, tuple[Shape, Shape, Shape]]  # each input's small
 
 def cpu_session(graph: Path | onnx.ModelProto) -> Any:
     """An ONNX Runtime session with the graph's own inputs and outputs that computes in FP32, which CPUs do fast."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # It is on by default, and writes to the home folder.
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
