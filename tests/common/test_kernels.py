@@ -67,3 +67,4 @@ def declared_sources():
 def test_the_packages_kernels_compile():
     sources = in_child(declared_sources)
     assert [log for log in map(errors, sources) if log] == []
+    assert [path for path in PACKAGE.rglob("*.cu") if not any(path.read_text() in source for source in sources)] == []
