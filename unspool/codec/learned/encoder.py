@@ -1,6 +1,8 @@
 """From an image to a `.nic` file, on either device."""
 
+import functools
 import itertools
+import warnings
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -11,6 +13,8 @@ from unspool.codec.learned.analysis.planes import band_groups, value_ranges
 from unspool.codec.learned.backend import ANALYSIS_WINDOW, HYPER_WINDOW, Backend, Setting
 from unspool.codec.learned.checkpoint import Checkpoint
 from unspool.codec.learned.planning.plan import Tiles, as_table
+from unspool.codec.learned.refinement.refiner import Plane, Refiner
+from unspool.codec.learned.refinement.synthesis import Synthesis, UnknownGraphError
 from unspool.common.devices import Array
 from unspool.common.errors import InputError
 
@@ -22,6 +26,7 @@ HUGE_PIXELS, HUGE_TILE = 2**25, 192
 class Encoder:
     def __init__(self, checkpoint: Checkpoint, backend: Backend) -> None:
         self._checkpoint, self._backend, self._xp = checkpoint, backend, backend.xp
+        self._refiner = functools.lru_cache(maxsize=2)(self._make_refiner)
 
     def encode(
         self, images: Sequence[Array], quality: float, tune: str, effort: int
@@ -38,10 +43,23 @@ class Encoder:
                 files[owner].append(tile)
         return [(header._replace(tune=tune), tiles) for header, tiles in zip(headers, files, strict=True)]
 
+    def _make_refiner(self, setting: Setting) -> Refiner | None:
+        if TUNES[setting.tune] != "psnr":
+            reason = f'with tune="{TUNES[setting.tune]}", which refining for squared error would undo'
+        else:
+            try:
+                synthesis = Synthesis(self._xp, self._checkpoint.synthesis_path)
+                return Refiner(self._checkpoint, self._backend, synthesis, setting)
+            except UnknownGraphError as error:
+                reason = f"with {self._checkpoint.folder}, because refining cannot follow its synthesis graph's {error}"
+        warnings.warn(f"effort has no effect {reason}. The files are those of effort 1.", stacklevel=1)
+        return None
+
     def _tiles(
         self, images: Sequence[Array], quality: float, setting: Setting, effort: int, headers: list[Header]
     ) -> Iterator[tuple[int, Array, Array]]:
         """Yield each tile's image number, latents and hyper-latents, and add each image's header to `headers`."""
+        refiner = self._refiner(setting) if effort > 1 else None
         for number, given in enumerate(images):
             shape, dtype = given.shape, given.dtype.newbyteorder("=")
             image = self._xp.asarray(given.astype(dtype, copy=False), order="C").reshape(*shape[:2], -1)
@@ -52,9 +70,14 @@ class Encoder:
             side = tile // LATENT_PIXELS
             for group in groups:
                 latents = self._analyse(image, group, ranges, setting)
-                for top, left in itertools.product(range(0, latents.shape[0], side), range(0, latents.shape[1], side)):
-                    part = latents[top : top + side, left : left + side]
-                    yield number, part, self._backend.hyper_analyse(part, setting)
+                corners = itertools.product(range(0, latents.shape[0], side), range(0, latents.shape[1], side))
+                parts = {(top, left): latents[top : top + side, left : left + side] for top, left in corners}
+                cells = {corner: self._backend.hyper_analyse(part, setting) for corner, part in parts.items()}
+                if refiner:
+                    own = slice(group.start, group.stop)
+                    refiner.refine(Plane(image[..., own], ranges[own], latents, cells, side, lanes), effort)
+                for corner, part in parts.items():
+                    yield number, part, cells[corner]
 
     def _analyse(self, image: Array, bands: range, ranges: np.ndarray, setting: Setting) -> Array:
         rows, columns = (-(-side // LATENT_PIXELS) for side in image.shape[:2])

@@ -1,0 +1,1 @@
+"""Searching for the latents that code one image best, which is what `effort` buys."""
