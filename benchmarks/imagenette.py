@@ -188,7 +188,8 @@ def main() -> None:
             save("imagenette", settings | sources)
             print(f"{source}, seed {seed}: {run.result():.2f}% after {time.perf_counter() - start:.0f} s", flush=True)
     for source, facts in sources.items():
-        print(f"{source:10}{facts['bytes'] / 1e6:7.1f} MB, top-1 {facts['top1']} ± {facts['top1_deviation']}")
+        spread = f" ± {facts['top1_deviation']}" if args.seeds > 1 else ""
+        print(f"{source:10}{facts['bytes'] / 1e6:7.1f} MB, top-1 {facts['top1']}{spread}")
 
 
 if __name__ == "__main__":

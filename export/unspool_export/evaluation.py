@@ -146,7 +146,7 @@ def plot_answers(results: dict[str, Any], title: str, path: Path) -> None:
             axes.set_title(name, parse_math=False)
             axes.set_xlabel("kB an image")
             axes.grid(alpha=0.3)
-        divergence.set(ylabel="KL divergence from the answers on the originals", yscale="log")
+        divergence.set(ylabel="KL divergence from the originals", yscale="log")
         agreement.set_ylabel("same top class (%)")
         divergence.legend()
     with atomic_output(path) as temporary:
