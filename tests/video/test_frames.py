@@ -248,8 +248,8 @@ def test_size_resizes_after_rotation_as_pillow_does(size, device, tmp_path):
 
 
 def test_only_the_groups_with_wanted_frames_are_read(device, monkeypatch):
-    clip, read, original = encode(count=250), set(), reader.Reader._read
-    monkeypatch.setattr(reader.Reader, "_read", lambda self, number: read.add(number) or original(self, number))
+    clip, read, original = encode(count=250), set(), reader.ClipReader._read
+    monkeypatch.setattr(reader.ClipReader, "_read", lambda self, number: read.add(number) or original(self, number))
     assert numbers(read_frames([clip], [[200, 100]], device=device)[0]) == [200, 100]
     assert read <= {0, 1, *range(96, 108), *range(192, 204)}
 
@@ -280,7 +280,7 @@ def test_concurrent_calls(device):
 
 @pytest.mark.parametrize("codec", ["libx264", "libx265"])
 def test_short_clips_are_opened_in_turn_but_decoded_at_once(codec, monkeypatch):
-    clip, both, frames = encode(codec), threading.Barrier(2, timeout=30), reader.Reader._frames
+    clip, both, frames = encode(codec), threading.Barrier(2, timeout=30), reader.ClipReader._frames
     with pytest.raises(InputError):
         describe_clip(clip[:40])  # A failure must give up its turn too.
     describe_clip(clip)  # From now on, an H.264 clip with these headers is opened without decoding.
@@ -289,14 +289,14 @@ def test_short_clips_are_opened_in_turn_but_decoded_at_once(codec, monkeypatch):
         both.wait()
         return frames(self, packets)
 
-    monkeypatch.setattr(reader.Reader, "_frames", meet_and_decode)
+    monkeypatch.setattr(reader.ClipReader, "_frames", meet_and_decode)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 1})
     assert [numbers(batch) for batch in read_frames([clip] * 2, [[3], [7]], device="cpu")] == [[3], [7]]
 
 
 def test_every_demuxer_is_closed_because_pyav_leaks_those_that_are_not(monkeypatch):
-    demuxers, demux = [], reader.Reader._demux
-    monkeypatch.setattr(reader.Reader, "_demux", lambda self: demuxers.append(demux(self)) or demuxers[-1])
+    demuxers, demux = [], reader.ClipReader._demux
+    monkeypatch.setattr(reader.ClipReader, "_demux", lambda self: demuxers.append(demux(self)) or demuxers[-1])
     assert numbers(read_frames([encode()], [[1, 25]], device="cpu")[0]) == [1, 25]
     assert len(demuxers) > 1
     assert [next(demuxer, None) for demuxer in demuxers] == [None] * len(demuxers)

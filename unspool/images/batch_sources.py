@@ -21,7 +21,7 @@ from unspool.tiff.file_bytes import FileBytes
 from unspool.tiff.layout import Layout
 from unspool.tiff.pages import SeveralPagesError
 from unspool.tiff.reading import run_tasks, stored_tasks
-from unspool.tiff.threads import Started, host_threads
+from unspool.tiff.threads import StartedJobs, host_threads
 from unspool.tiff.values import as_shown, check_viewable, coefficients, needs_colouring, stored_window
 
 if TYPE_CHECKING:
@@ -102,7 +102,7 @@ def decode_files(
             decoded[index] = images = [None] * files.count
             for number in range(files.count):
                 jobs.append(partial(_decode_on_host, files.part(number, number + 1), region, images, number))
-    on_host = Started(host_threads(), jobs)
+    on_host = StartedJobs(host_threads(), jobs)
     try:
         if tasks:
             run_tasks(tasks, device)

@@ -16,7 +16,7 @@ from unspool.common.devices import Array, array_module
 from unspool.common.jit import jit
 from unspool.common.kernels import Kernels, c_constants, c_struct
 from unspool.tiff.engine import convert_on_cpu
-from unspool.tiff.threads import Job, Started, host_threads
+from unspool.tiff.threads import Job, StartedJobs, host_threads
 
 SAMPLE_TYPES = {np.dtype(name): code for code, name in enumerate(["uint8", "uint16", "int16", "float32"])}
 THREADS = 256
@@ -61,7 +61,7 @@ def resize_into(result: Array, images: Sequence[Resizing]) -> None:
         for image in images
     ]
     if isinstance(result, np.ndarray):
-        Started(host_threads(), [job for image in images for job in _cpu_jobs(image, result[image.slot])]).finish()
+        StartedJobs(host_threads(), [job for image in images for job in _cpu_jobs(image, result[image.slot])]).finish()
         return
     cupy, (_, bands, height, width) = array_module("gpu"), result.shape
     tables = [cupy.asarray(table) for table in kernel_tables(images, [image.pixels.data.ptr for image in images])]

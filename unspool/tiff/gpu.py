@@ -20,7 +20,7 @@ from unspool.tiff.engine import Task
 from unspool.tiff.kernels import KERNELS, THREADS
 from unspool.tiff.slabs import Slab
 from unspool.tiff.staging import Staging
-from unspool.tiff.threads import MAX_WORKERS, Started, host_threads
+from unspool.tiff.threads import MAX_WORKERS, StartedJobs, host_threads
 from unspool.tiff.uploads import Upload, group_uploads
 
 SCRATCH_BYTES = 320 * 2**20
@@ -68,14 +68,14 @@ def run_on_gpu(tasks: Sequence[Task]) -> None:
 
 
 def _pump(waiting: deque[Upload], streams: list[_Stream], free: list[np.ndarray]) -> None:
-    filling: deque[tuple[Staging, Started]] = deque()
+    filling: deque[tuple[Staging, StartedJobs]] = deque()
     queued: deque[tuple[Staging, cupy.cuda.Event]] = deque()
     turns = itertools.cycle(streams)
     try:
         while waiting or filling or queued:
             if waiting and free:
                 staging = Staging(waiting.popleft(), free.pop())
-                filling.append((staging, Started(host_threads(), staging.jobs())))
+                filling.append((staging, StartedJobs(host_threads(), staging.jobs())))
             elif queued and (not filling or queued[0][1].done):
                 staging, done = queued.popleft()
                 done.synchronize()

@@ -29,7 +29,7 @@ _COLOURS: dict[int, Colour] = {
 
 
 @dataclass(frozen=True)
-class Plane:
+class StoredPlane:
     """Samples that are stored together: a whole page, or one band of a planar page.
 
     Strips and tiles are both called segments here. A strip is a tile as wide as the image.
@@ -54,7 +54,7 @@ class Layout:
     """The image in one file, or in each of several that differ only in where their segments lie."""
 
     files: list[FileBytes]
-    planes: list[Plane]
+    planes: list[StoredPlane]
     page: int | None  # that was asked for
     height: int  # as stored, before the orientation is applied
     width: int
@@ -113,7 +113,7 @@ def read_layout(tiff: OpenTiff, page: int | None, level: int = 0) -> Layout:
     check_limit("bands", len(places) * places[0].outline.samples, name)
     directories = [tiff.pages.directory(place.outline) for place in places]
     first = directories[0]
-    planes: list[Plane] = []
+    planes: list[StoredPlane] = []
     for number, (place, directory) in enumerate(zip(places, directories, strict=True)):
         _check_tags(tiff, directory)
         _check_supported(directory, name)
@@ -210,7 +210,7 @@ def _palette(directory: Any, name: str) -> np.ndarray:
     return np.ascontiguousarray(colours * np.uint16(257 if colours.max() < 256 else 1))
 
 
-def _planes(tiff: OpenTiff, directory: Any, shift: int, first_band: int) -> list[Plane]:
+def _planes(tiff: OpenTiff, directory: Any, shift: int, first_band: int) -> list[StoredPlane]:
     file = tiff.file
     count, _, height, width, samples = directory.shaped
     if directory.is_tiled:
@@ -242,7 +242,7 @@ def _planes(tiff: OpenTiff, directory: Any, shift: int, first_band: int) -> list
     # Build tifffile's decoder, and load the tags it reads lazily, while the file is open.
     _ = directory.decode, directory.jpegtables, [directory.tags.valueof(code) for code in (292, 529, 530, 532, 42113)]
     return [
-        Plane(
+        StoredPlane(
             directory,
             offsets[index, None],
             counts[index, None],

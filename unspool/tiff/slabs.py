@@ -12,7 +12,7 @@ import numpy as np
 from tifffile import COMPRESSION, PHOTOMETRIC
 
 from unspool.common.sources import Region
-from unspool.tiff.layout import Layout, Plane
+from unspool.tiff.layout import Layout, StoredPlane
 
 SLAB_BYTES = 6 * 2**20
 SPARE_BYTES = 16  # after a slab, so that a segment that decodes to too many bytes shows itself
@@ -24,7 +24,7 @@ BYTE_COMPRESSIONS = {1, 5, 8, 32946, 32773, 34925, 34926, 50000}
 @dataclass(frozen=True)
 class Slab:
     layout: Layout
-    plane: Plane
+    plane: StoredPlane
     files: range  # of the layout's
     top: int  # the first row of the image that the slab holds
     rows: int
@@ -82,7 +82,7 @@ class Slab:
         return holds_plain_bytes(self.plane) and self.plane.directory.predictor == 2
 
 
-def holds_plain_bytes(plane: Plane) -> bool:
+def holds_plain_bytes(plane: StoredPlane) -> bool:
     """Whether decompressing gives the samples themselves, but for byte order and horizontal differencing."""
     directory = plane.directory
     return (
@@ -95,12 +95,12 @@ def holds_plain_bytes(plane: Plane) -> bool:
     )
 
 
-def is_sliceable(plane: Plane) -> bool:
+def is_sliceable(plane: StoredPlane) -> bool:
     """Whether any rows of a segment can be read without the rest."""
     return plane.directory.compression == COMPRESSION.NONE and holds_plain_bytes(plane)
 
 
-def is_subsampled(plane: Plane) -> bool:
+def is_subsampled(plane: StoredPlane) -> bool:
     directory = plane.directory
     return (
         directory.photometric == PHOTOMETRIC.YCBCR
@@ -129,7 +129,7 @@ def cut_slabs(layout: Layout, window: Region, scale: int = 1, most_files: int = 
                 yield from (Slab(layout, plane, files, row, rows, *span) for span in spans)
 
 
-def _column_spans(plane: Plane, left: int, right: int, widest: int) -> list[tuple[int, int]]:
+def _column_spans(plane: StoredPlane, left: int, right: int, widest: int) -> list[tuple[int, int]]:
     """The left edge and the width of each slab across."""
     whole = plane.segment_width
     edges = range(left // whole * whole, right, whole)

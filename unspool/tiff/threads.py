@@ -20,7 +20,7 @@ def host_threads() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(core_count(MAX_WORKERS), "unspool-tiff")
 
 
-class Started:
+class StartedJobs:
     """Jobs that a pool is running."""
 
     def __init__(self, pool: Executor, jobs: Iterable[Job]) -> None:
@@ -54,7 +54,7 @@ def share_out(pool: Executor, items: Sequence[Item], workers: Sequence[Callable[
         finally:
             stop.set()
 
-    others = Started(pool, (partial(drain, work) for work in workers[1:]))
+    others = StartedJobs(pool, (partial(drain, work) for work in workers[1:]))
     try:
         drain(workers[0])
     finally:

@@ -13,7 +13,7 @@ from tifffile import COMPRESSION
 
 from unspool.tiff import slabs as slabs
 from unspool.tiff.engine import Task
-from unspool.tiff.layout import Layout, Plane
+from unspool.tiff.layout import Layout, StoredPlane
 from unspool.tiff.slabs import holds_plain_bytes, is_sliceable
 from unspool.tiff.values import needs_colouring
 
@@ -71,7 +71,7 @@ def _can_join(last: Upload, task: Task, codec: str | None, size: int) -> bool:
     )
 
 
-def _gpu_codec(plane: Plane) -> str | None:
+def _gpu_codec(plane: StoredPlane) -> str | None:
     return GPU_CODECS.get(plane.directory.compression) if holds_plain_bytes(plane) else None
 
 

@@ -12,7 +12,7 @@ from unspool.common.errors import InputError
 from unspool.common.limits import check_limit
 from unspool.common.shared_cache import SharedCache
 from unspool.video.picture_formats import declared_formats
-from unspool.video.reader import Packet, Reader
+from unspool.video.reader import ClipReader, Packet
 
 REMEMBERED_FORMATS = 1024
 
@@ -44,7 +44,7 @@ class Appearance:
 _by_headers: SharedCache[Appearance] = SharedCache(REMEMBERED_FORMATS)
 
 
-def read_appearance(reader: Reader) -> Appearance:
+def read_appearance(reader: ClipReader) -> Appearance:
     key = next((packet for packet in reader.packets(keep=True) if packet.data.is_keyframe), None)
     if key is None:
         raise _no_frames(reader)
@@ -63,11 +63,11 @@ def read_appearance(reader: Reader) -> Appearance:
     raise _no_frames(reader)
 
 
-def _no_frames(reader: Reader) -> InputError:
+def _no_frames(reader: ClipReader) -> InputError:
     return InputError(f"{reader.name} has no video frames that can be decoded. Pass a whole, playable clip.")
 
 
-def _headers_digest(reader: Reader, keyframe: bytes) -> bytes | None:
+def _headers_digest(reader: ClipReader, keyframe: bytes) -> bytes | None:
     """Of everything in the container and in an H.264 keyframe that the appearance depends on."""
     decoder = reader.decoder
     side_data = getattr(decoder, "coded_side_data", None)  # It holds the rotation, which PyAV 18 does not show.
@@ -80,7 +80,7 @@ def _headers_digest(reader: Reader, keyframe: bytes) -> bytes | None:
     return hashlib.sha256(repr((in_frame, in_container, side_data, reader.extradata)).encode()).digest()
 
 
-def _describe(frame: av.VideoFrame, reader: Reader, keyframe: bytes) -> Appearance:
+def _describe(frame: av.VideoFrame, reader: ClipReader, keyframe: bytes) -> Appearance:
     display_matrix = frame.side_data.get("DISPLAYMATRIX")
     return Appearance(
         height=frame.height,
@@ -95,7 +95,7 @@ def _describe(frame: av.VideoFrame, reader: Reader, keyframe: bytes) -> Appearan
     )
 
 
-def _decode_alone(reader: Reader, data: bytes) -> Iterator[av.VideoFrame]:
+def _decode_alone(reader: ClipReader, data: bytes) -> Iterator[av.VideoFrame]:
     if reader.syntax and reader.codec == "h264":
         data = reader.syntax.headers_only(data)
         # Concealing the missing pixels would take ten times as long. This decoder is not used again.

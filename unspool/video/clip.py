@@ -19,7 +19,7 @@ from unspool.common.shared_cache import SharedCache
 from unspool.common.sources import Source, file_version
 from unspool.video.appearance import Appearance, read_appearance
 from unspool.video.open_lock import OpenLock
-from unspool.video.reader import Packet, Reader
+from unspool.video.reader import ClipReader, Packet
 from unspool.video.timeline import REORDER_LIMIT, Timeline, read_timeline
 from unspool.video.truncation import is_truncated
 
@@ -39,7 +39,7 @@ class Run:
 
 
 class Clip:
-    def __init__(self, reader: Reader, survey: tuple[Appearance, Timeline] | None = None) -> None:
+    def __init__(self, reader: ClipReader, survey: tuple[Appearance, Timeline] | None = None) -> None:
         self.reader, self.name = reader, reader.name
         self.appearance, self.timeline = survey or _survey(reader)
         self.frame_count = len(self.timeline.shown)
@@ -140,7 +140,7 @@ def open_clip(source: Source, name: str, stream: int | None, like: Clip | None =
     """Open a clip, or a second view of `like` for another thread. FFmpeg's errors inside the block name the clip."""
     open_lock = OpenLock()
     try:
-        with Reader(source, name, stream, open_lock) as reader:
+        with ClipReader(source, name, stream, open_lock) as reader:
             clip = Clip(reader, (like.appearance, like.timeline) if like else None)
             open_lock.release()
             yield clip
@@ -152,7 +152,7 @@ def open_clip(source: Source, name: str, stream: int | None, like: Clip | None =
         open_lock.release()
 
 
-def _survey(reader: Reader) -> tuple[Appearance, Timeline]:
+def _survey(reader: ClipReader) -> tuple[Appearance, Timeline]:
     identity = (*_file_identity(reader.path.stat()), reader.stream.index) if reader.path else ()
     if known := _surveys.get(identity):
         return known

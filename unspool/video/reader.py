@@ -39,7 +39,7 @@ class SeekTable(NamedTuple):
     targets: np.ndarray  # a timestamp that seeks to it or to an earlier packet
 
 
-class Reader:
+class ClipReader:
     def __init__(self, source: Source, name: str, stream: int | None, open_lock: OpenLock) -> None:
         self.name, self.chosen_stream, self._open_lock = name, stream, open_lock
         self.path = Path(source) if isinstance(source, str | os.PathLike) and Path(source).is_file() else None

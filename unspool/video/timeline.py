@@ -19,7 +19,7 @@ from unspool.common.forks import ProcessLocal
 from unspool.common.sources import source_bytes
 from unspool.video.appearance import Appearance
 from unspool.video.bitstream import is_hidden
-from unspool.video.reader import KEPT_BYTES, Reader, SeekTable
+from unspool.video.reader import KEPT_BYTES, ClipReader, SeekTable
 from unspool.video.truncation import is_fragmented_mp4
 
 REORDER_LIMIT = 16  # H.264 and HEVC decode at most this many frames before one that is shown ahead of them
@@ -47,7 +47,7 @@ class Timeline:
     seek_table: SeekTable
 
 
-def read_timeline(reader: Reader, appearance: Appearance) -> Timeline:
+def read_timeline(reader: ClipReader, appearance: Appearance) -> Timeline:
     timeline = None
     if not appearance.interlaced:  # Each field may have a packet of its own.
         timeline = _from_table(reader, appearance) or _from_packets(reader, appearance)
@@ -59,7 +59,7 @@ def read_timeline(reader: Reader, appearance: Appearance) -> Timeline:
     return timeline
 
 
-def _from_table(reader: Reader, appearance: Appearance) -> Timeline | None:
+def _from_table(reader: ClipReader, appearance: Appearance) -> Timeline | None:
     if reader.container_name != "mov":
         return None
     with _TABLE_LOCK.get():
@@ -88,7 +88,7 @@ def _from_table(reader: Reader, appearance: Appearance) -> Timeline | None:
     return Timeline("table", shown, dts[shown], _last_duration(dts[shown], end), dts.size, table)
 
 
-def _is_short_and_whole(reader: Reader) -> bool:
+def _is_short_and_whole(reader: ClipReader) -> bool:
     """Most of a short clip's packets are needed anyway, and they make its table redundant."""
     count = len(reader.stream.index_entries)
     if not reader.in_memory or count > SHORT_CLIP_PACKETS or source_bytes(reader.source, reader.name).size > KEPT_BYTES:
@@ -96,7 +96,7 @@ def _is_short_and_whole(reader: Reader) -> bool:
     return 0 < sum(not packet.data.is_corrupt for packet in reader.packets(0, count, keep=True)) == count
 
 
-def _from_packets(reader: Reader, appearance: Appearance) -> Timeline | None:
+def _from_packets(reader: ClipReader, appearance: Appearance) -> Timeline | None:
     if reader.syntax and reader.container_name not in CONTAINERS_WITH_DISPLAY_TIMES:
         return None
     rows = []
@@ -129,7 +129,7 @@ def _from_packets(reader: Reader, appearance: Appearance) -> Timeline | None:
     return Timeline("packets", shown, pts[shown], _last_duration(pts[shown], recorded), pts.size, table)
 
 
-def _settle_head(reader: Reader, appearance: Appearance, pts: np.ndarray, is_shown: np.ndarray, key: int) -> bool:
+def _settle_head(reader: ClipReader, appearance: Appearance, pts: np.ndarray, is_shown: np.ndarray, key: int) -> bool:
     """Decode the first frames if they are in doubt. Hide those that a cut lost; say whether `pts` is their order."""
     last = min(key + 2 * REORDER_LIMIT, pts.size - 1)
     leading = [number for number in range(key, last + 1) if pts[number] < pts[key]]
@@ -140,7 +140,7 @@ def _settle_head(reader: Reader, appearance: Appearance, pts: np.ndarray, is_sho
     return _rises(pts[decoded])
 
 
-def _from_decoder(reader: Reader) -> Timeline:
+def _from_decoder(reader: ClipReader) -> Timeline:
     key = next(packet.number for packet in reader.packets() if packet.data.is_keyframe)
     stamps = [packet.data.dts if packet.pts is None else packet.pts for packet in reader.packets()]
     shown = np.array([frame.pts or 0 for frame in reader.decode(reader.packets(key))], np.int64)
@@ -153,13 +153,13 @@ def _from_decoder(reader: Reader) -> Timeline:
     return Timeline("decoder", shown, ticks, _last_duration(ticks, 0), len(stamps), table)
 
 
-def _one_frame_a_packet(reader: Reader, appearance: Appearance, sizes: np.ndarray) -> bool:
+def _one_frame_a_packet(reader: ClipReader, appearance: Appearance, sizes: np.ndarray) -> bool:
     if reader.codec == "mpeg4":
         return not appearance.reordered and bool((sizes > MPEG4_PLACEHOLDER_BYTES).all())
     return reader.codec in ("h264", "hevc", "vp8", "vp9", "av1") or reader.decoder.codec.intra_only
 
 
-def _may_reorder(reader: Reader, appearance: Appearance) -> bool:
+def _may_reorder(reader: ClipReader, appearance: Appearance) -> bool:
     """Many H.264 encoders leave reordering open and never use it, so look for B-frames too."""
     if not appearance.reordered or reader.codec != "h264" or (syntax := reader.syntax) is None:
         return appearance.reordered
