@@ -18,7 +18,7 @@ import numpy as np
 
 from unspool.codec.exact.kernels import KERNELS
 from unspool.codec.exact.layout import CONTEXTS, COUNTING_WARPS, LANES, TOKENS, ExactTile, wavefront_steps
-from unspool.codec.exact.loads import ALIGNMENT, COLUMN, Destination, Load, cut_into_loads
+from unspool.codec.exact.loads import ALIGNMENT, COLUMN, Load, OutputPlace, cut_into_loads
 from unspool.codec.exact.plan import ExactPlan
 from unspool.codec.exact.tables import encoder_tables
 from unspool.common.cores import core_count
@@ -77,13 +77,13 @@ class GpuCoder:
 
     def decode(self, plan: ExactPlan) -> list[cupy.ndarray]:
         images = [cupy.empty(shape, dtype) for shape, dtype in plan.images]
-        self._pump(self._decodings(cut_into_loads(plan, [Destination(_address(image)) for image in images])))
+        self._pump(self._decodings(cut_into_loads(plan, [OutputPlace(_address(image)) for image in images])))
         return images
 
     def decode_into(self, plan: ExactPlan, targets: Sequence[cupy.ndarray], terms: Sequence[np.ndarray]) -> None:
         """Write each image to a contiguous float32 C,H,W target, with `terms` of [bands, (gain, offset)]."""
         pairs = zip(targets, terms, strict=True)
-        destinations = [Destination(_address(target), own.astype(np.float32).tobytes()) for target, own in pairs]
+        destinations = [OutputPlace(_address(target), own.astype(np.float32).tobytes()) for target, own in pairs]
         self._pump(self._decodings(cut_into_loads(plan, destinations)))
 
     def _decodings(self, loads: Iterator[Load]) -> Iterator[_Transfer]:

@@ -24,7 +24,7 @@ _SAMPLES_A_MODEL = 2**16  # what each band's model counts for in a load
 _START, _MODEL, _TERMS, _CARRIED, _IMAGE = COLUMN.start, COLUMN.model, COLUMN.terms, COLUMN.carried, COLUMN.image
 
 
-class Destination(NamedTuple):
+class OutputPlace(NamedTuple):
     """Where an image goes: as its own samples, or with `terms` as float32 C,H,W of sample * gain + offset."""
 
     address: int
@@ -49,7 +49,7 @@ class _TileRun(NamedTuple):
 class Load:
     """On the GPU a load has `carried_bytes` of scratch memory, and then what `lay_out` wrote."""
 
-    def __init__(self, parts: Sequence[tuple[PagePlan, np.ndarray]], destinations: Sequence[Destination]) -> None:
+    def __init__(self, parts: Sequence[tuple[PagePlan, np.ndarray]], destinations: Sequence[OutputPlace]) -> None:
         self._parts, self.table = parts, np.concatenate([tiles for _, tiles in parts])
         runs, small_parts = [], []
         self.carried_bytes, self.most_bytes = 0, self.table.nbytes + ALIGNMENT
@@ -84,7 +84,7 @@ class Load:
             owners[place].report(int(faults[place]), int(self.table[place, COLUMN.number]))
 
 
-def cut_into_loads(plan: ExactPlan, destinations: Sequence[Destination]) -> Iterator[Load]:
+def cut_into_loads(plan: ExactPlan, destinations: Sequence[OutputPlace]) -> Iterator[Load]:
     parts, left = [], LOAD_SAMPLES
     for page in plan.pages:
         places, done = _places(page), 0
