@@ -26,7 +26,7 @@ from unspool_export.starting import from_weights, is_heavy, is_in_version_one
 
 ARCHITECTURE = "unspool-2"
 TRAINABLE = ("unspool-1", ARCHITECTURE)
-QUALITY_STEPS = {"psnr": [130, 10, -110, -250, -400, -560], "vision": [130, 10, -110, -250, -400, -560]}
+QUALITY_STEPS = {"psnr": [130, 6, -115, -258, -413, -572], "vision": [130, 10, -110, -250, -400, -560]}
 CANVAS_ROWS = 1024
 ONE = 2**FIXED_POINT_BITS
 

@@ -18,7 +18,7 @@ def random_graphic(random: np.random.Generator, side: int) -> np.ndarray:
 
     picture = Image.new("RGB", (side, side), colour())
     draw = ImageDraw.Draw(picture)
-    if random.random() < 0.15:
+    if random.random() < 0.25:
         return np.asarray(picture, np.float32)
     if random.random() < 0.4:
         picture.paste(colour(), mask=Image.fromarray(_pattern(random, side)))

@@ -21,6 +21,7 @@ from unspool.codec.learned.entropy.model import (
     SIGNED_CHANNELS,
     SIGNED_FACTOR,
 )
+from unspool_export.borders import Borders
 from unspool_export.layers import (
     ACTIVATION_UNIT,
     Block,
@@ -208,9 +209,12 @@ class Networks(nn.Module):
         self.vision_step, self.vision_hyper = per_channel(LATENT_CHANNELS), per_channel(HYPER_CHANNELS)
         self.vision_marks = per_channel(LATENT_CHANNELS)  # They tell the synthesis network the tuning.
 
-    def encode(self, blocks: Tensor, setting: Setting) -> Coded:
-        log_step, vision = setting
-        latents = self.analysis(blocks, log_step, vision)
+    def encode(self, blocks: Tensor, setting: Setting, borders: Borders | None = None) -> Coded:
+        def rearranged(values: Tensor, order: str) -> Tensor:
+            return values if borders is None else borders.rearranged(values, order)
+
+        (log_step, vision), inside = setting, None if borders is None else borders.inside
+        latents = rearranged(self.analysis(masked(blocks, doubled(inside)), log_step, vision, inside), "sources")
         hyper = self.hyper_analysis(latents, log_step, vision).float().clamp(-127, 127)
         hyper_log_scale = self.hyper_base + self.hyper_slope * log_step + self.vision_hyper * vision
         features, log_scale, mean, gain = self.scales(round_through(hyper), setting)
@@ -220,10 +224,13 @@ class Networks(nn.Module):
         # An anchor's neighbours are not anchors, so the context's answers for anchors would be cheating.
         rows, columns = (torch.arange(side, device=blocks.device) for side in latents.shape[2:])
         anchors = (rows[:, None] + columns) % 2 == 0
-        later_log_scale, shift = self.context(features, round_through(residual), setting)
+        later_log_scale, shift = self.context(features, rearranged(round_through(residual), "neighbours"), setting)
         log_scale, shift = torch.where(anchors, log_scale, later_log_scale), torch.where(anchors, 0, shift)
         mean = mean + shift * step + self.vision_marks * vision
         return Coded(hyper, hyper_log_scale, residual - shift, log_scale, mean, step)
 
-    def decode(self, coded: Coded) -> Tensor:
-        return self.synthesis(round_through(coded.residual) * coded.step + coded.mean)
+    def decode(self, coded: Coded, borders: Borders | None = None) -> Tensor:
+        latents = round_through(coded.residual) * coded.step + coded.mean
+        if borders is None:
+            return self.synthesis(latents)
+        return self.synthesis(borders.rearranged(latents, "places") * borders.inside, borders.inside)

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from unspool_export.borders import Borders
 from unspool_export.features import FeatureDistance
-from unspool_export.layers import Setting
+from unspool_export.layers import Setting, unfold
 from unspool_export.networks import PIXEL_GAIN, SMALLEST_SCALE, Networks
 
 LOG_STEP_RANGE = (-2.35, 0.6)  # From about 40 dB to about 29 dB on photographs.
@@ -58,24 +59,29 @@ class Outcome(NamedTuple):
     decoded: Tensor
 
 
-def _emphasis(blocks: Tensor) -> Tensor:
+def _emphasis(blocks: Tensor, borders: Borders) -> Tensor:
     """A weight for each block. Convolutions see zeros past an image's edge, which shows most in a flat colour."""
     flat = (blocks[:, 3:] == blocks[:, :-3]).all(1, keepdim=True)
-    rows, columns = (torch.arange(side, device=blocks.device) % (side - 1) == 0 for side in blocks.shape[2:])
-    return 1 + flat * (7 * (rows[:, None] | columns) + 100 * (rows[:, None] & columns))
+    counts = (2 * axis.inside.sum(1).view(-1, 1, 1, 1) for axis in borders)
+    rows, columns = (
+        torch.arange(side, device=blocks.device) % (count - 1) == 0
+        for side, count in zip(blocks.shape[2:], counts, strict=True)
+    )
+    return 1 + flat * (3 + 7 * (rows.mT | columns) + 100 * (rows.mT & columns))
 
 
 def code(networks: Networks, blocks: Tensor, setting: Setting) -> Outcome:
     """Noise stands in for rounding in the rate only."""
+    borders = Borders.random(len(blocks), blocks.shape[2] // 2, blocks.shape[3] // 2, blocks.device)
     with torch.autocast("cuda", torch.float16, enabled=blocks.is_cuda, cache_enabled=False):
-        coded = networks.encode(blocks, setting)
-        decoded = networks.decode(coded).float()
-    bits = gaussian_bits(coded.residual, coded.log_scale).sum((1, 2, 3))
+        coded = networks.encode(blocks, setting, borders)
+        decoded = networks.decode(coded, borders).float().where(unfold(borders.inside.repeat(1, 4, 1, 1), 2), blocks)
+    bits = (gaussian_bits(coded.residual, coded.log_scale) * borders.inside).sum((1, 2, 3))
     bits = bits + logistic_bits(coded.hyper, coded.hyper_log_scale).sum((1, 2, 3))
     difference = decoded - blocks
     # The decoder clamps, so going past black or white is nearly free where the image is black or white.
     difference = torch.where((blocks.abs() >= 0.5) & (difference * blocks > 0), difference / 8, difference)
-    error = (difference.square() * _emphasis(blocks)).mean((1, 2, 3))
+    error = (difference.square() * _emphasis(blocks, borders)).mean((1, 2, 3))
     return Outcome(bits / (blocks[0].numel() / 3), error, decoded)
 
 

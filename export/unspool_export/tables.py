@@ -31,7 +31,8 @@ def measure(networks: Networks, crops: Crops, batches: int, batch_size: int, *, 
     """For each table, a fine histogram of the magnitudes that it will have to code."""
     histograms = empty_histograms().to(crops.pixels.device)
     for _ in range(batches):
-        coded = networks.encode(crops.sample(batch_size), random_settings(batch_size, histograms.device, vision=vision))
+        setting = random_settings(batch_size, histograms.device, vision=vision)
+        coded = networks.encode(crops.sample(batch_size), setting)
         for first, values, log_scale in (
             (0, coded.residual, coded.log_scale),
             (TABLES, coded.hyper, coded.hyper_log_scale),
