@@ -1,9 +1,10 @@
 """The codec's speed beside nvJPEG and CompressAI, from bytes in host memory to uint8 pixels on the device.
 
-python -m benchmarks.codec [--device cpu] [--photos DIR]
+python -m benchmarks.codec [--device cpu] [--photos DIR] [--no-compressai]
 """
 
 import argparse
+import itertools
 import json
 import time
 from collections.abc import Iterator, Sequence
@@ -40,19 +41,24 @@ def encode_rate(codec: Codec, images: Sequence[np.ndarray], batch: int) -> dict[
     return spread([megapixels(group) / taken for group, taken in zip(groups, times, strict=True)])
 
 
-def beside_nvjpeg(codec: Codec, images: Sequence[np.ndarray], files: Sequence[bytes], settings: int) -> dict[str, Any]:
+def beside_nvjpeg(codec: Codec, images: Sequence[np.ndarray], files: Sequence[bytes]) -> dict[str, Any]:
     total = megapixels(images)
     psnr = codec_peers.mean_psnr(images[:24], [to_host(image) for image in codec.decode_batch(files[:24])])
     quality = codec_peers.matching_jpeg_quality(images[:24], psnr)
     jpegs = codec_peers.jpegs(images, quality)
+    vision = codec.encode_batch(images, tune="vision")
+    by_name = {"nic": files, "vision": vision, "jpeg": jpegs}
+
+    def rates(data: Sequence[bytes]) -> list[dict[str, Any]]:
+        return [{"batch": size, "mp_per_s": decode_rate(codec, data, total, size)} for size in (32, 256, 1024)]
+
     return {
         "psnr": round(psnr, 2),
         "jpeg_quality": quality,
-        "bits_per_pixel": {
-            name: round(8e-6 * sum(map(len, data)) / total, 3) for name, data in (("nic", files), ("jpeg", jpegs))
-        },
-        "unspool": [{"batch": size, "mp_per_s": decode_rate(codec, files, total, size)} for size in (32, 256, 1024)],
-        "nvjpeg": codec_peers.nvjpeg_rates(jpegs, total, settings),
+        "bits_per_pixel": {name: round(8e-6 * sum(map(len, data)) / total, 3) for name, data in by_name.items()},
+        "unspool": rates(files),
+        "vision": rates(vision),
+        "nvjpeg": codec_peers.nvjpeg_rates(jpegs, total),
     }
 
 
@@ -79,20 +85,23 @@ def huge_image(codec: Codec, photos: Sequence[np.ndarray]) -> dict[str, Any]:
     }
 
 
+def single_images(codec: Codec, photos: Sequence[np.ndarray]) -> Figures:
+    images = distinct(photos, [KODAK_SIZE] * 160)
+    each = iter(codec.encode_batch(images))
+    yield "encode_mp_per_s", {f"batch {size}": encode_rate(codec, images, size) for size in (1, 32)}
+    yield "one_image_ms", milliseconds(seconds(lambda: codec.decode(next(each)), runs=96))
+    yield "huge_image", huge_image(codec, photos)
+
+
 def on_gpu(codec: Codec, photos: Sequence[np.ndarray]) -> Figures:
     from benchmarks.codec_stages import stage_times
 
     images = distinct(photos, [KODAK_SIZE] * 1024)
     files = codec.encode_batch(images)
-    yield "encode_mp_per_s", {f"batch {size}": encode_rate(codec, images[:160], size) for size in (1, 32)}
-    each = iter(files)
-    yield "one_image_ms", milliseconds(seconds(lambda: codec.decode(next(each)), runs=96))
-    yield "huge_image", huge_image(codec, photos)
-    yield "compressai_mp_per_s", codec_peers.compressai_rate(images[:8], "gpu")
-    yield "kodak_sized", beside_nvjpeg(codec, images, files, 4)
-    yield "quality_6_mp_per_s", decode_rate(codec, codec.encode_batch(images[:256], 6), megapixels(images[:256]), 256)
-    yield "converted_mp_per_s", converted_rate(images[:128], "gpu")
+    yield "kodak_sized", beside_nvjpeg(codec, images, files)
     yield "stages", stage_times(codec, files[:256])
+    yield "quality_6_mp_per_s", decode_rate(codec, codec.encode_batch(images[:256], 6), megapixels(images[:256]), 256)
+    yield from single_images(codec, photos)
 
     mixed = distinct(photos, np.random.default_rng(0).integers(200, 801, (1024, 2)).tolist())
     files = codec.encode_batch(mixed)
@@ -102,7 +111,13 @@ def on_gpu(codec: Codec, photos: Sequence[np.ndarray]) -> Figures:
         "mixed_first_sight_ms",
         [round(1000 * taken, 1) for taken in seconds(lambda: codec.decode_batch(next(batches)), runs=4, warmup=0)],
     )
-    yield "mixed_sizes", beside_nvjpeg(codec, mixed, files, 2)
+    yield "mixed_sizes", beside_nvjpeg(codec, mixed, files)
+
+
+def compressai_figures(codec: Codec, photos: Sequence[np.ndarray]) -> Figures:
+    images = distinct(photos, [KODAK_SIZE] * (128 if codec.device == "gpu" else 8))
+    yield "compressai_mp_per_s", codec_peers.compressai_rate(images[:8], codec.device)
+    yield "converted_mp_per_s", converted_rate(images, codec.device)
 
 
 def on_cpu(codec: Codec, photos: Sequence[np.ndarray]) -> Figures:
@@ -110,19 +125,19 @@ def on_cpu(codec: Codec, photos: Sequence[np.ndarray]) -> Figures:
     files = codec.encode_batch(images)
     yield "encode_mp_per_s", encode_rate(codec, images[:8], 1)
     yield "decode_mp_per_s", decode_rate(codec, files, megapixels(images), 8)
-    yield "compressai_mp_per_s", codec_peers.compressai_rate(images[:8], "cpu")
-    yield "converted_mp_per_s", converted_rate(images[:8], "cpu")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["auto", "cpu", "gpu"], default="auto")
+    parser.add_argument("--compressai", action=argparse.BooleanOptionalAction, default=True)
     add_photos_option(parser)
     args = parser.parse_args()
     codec, (source, photos) = Codec(device=args.device), photographs(args.photos)
     results = {"photographs": source, "weights": codec.checkpoint.identity}
     start = time.monotonic()
-    for name, figure in (on_gpu if codec.device == "gpu" else on_cpu)(codec, photos):
+    own = (on_gpu if codec.device == "gpu" else on_cpu)(codec, photos)
+    for name, figure in itertools.chain(own, compressai_figures(codec, photos) if args.compressai else ()):
         print(f"{time.monotonic() - start:3.0f} s", name, json.dumps(figure), flush=True)
         results[name] = figure
         save(f"codec-{codec.device}", results)

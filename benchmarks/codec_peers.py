@@ -42,12 +42,12 @@ def matching_jpeg_quality(images: Sequence[np.ndarray], psnr: float) -> int:
     return low
 
 
-def nvjpeg_rates(files: Sequence[bytes], total_megapixels: float, settings: int) -> list[dict[str, Any]]:
-    """Steady-state rates of a prefetching pipeline, at each of the first `settings` settings."""
+def nvjpeg_rates(files: Sequence[bytes], total_megapixels: float) -> list[dict[str, Any]]:
+    """Steady-state rates of a prefetching pipeline, at each of several settings."""
     return [
         {"batch": batch, "threads": threads, "hw_decoder_load": load}
         | {"mp_per_s": spread([total_megapixels / time for time in _nvjpeg_seconds(files, batch, threads, load)])}
-        for batch, threads, load in DALI_SETTINGS[:settings]
+        for batch, threads, load in DALI_SETTINGS
     ]
 
 
