@@ -52,13 +52,16 @@ def stage_times(codec: Codec, files: Sequence[bytes]) -> dict[str, Any]:
     for layer in entropy.layers:
         scale_work += positions * layer.weight.size
         positions *= layer.upsample**2
+    scale_work += sum(positions // 2 * layer.weight.size for layer in entropy.context[:2])
     kept: list[Any] = []
     with backend.active():
         symbols, output = backend.decode_tiles(plan), cupy.empty(plan.output_size, np.uint8)
         hyper = cupy.ones((plan.tiles.cells, entropy.hyper_channels), np.int8)
         canvases = [backend.gather(plan, symbols, sheet) for sheet in sheets]
         blocks = [backend.synthesize(*canvas) for canvas in canvases]
-        scales = _milliseconds(lambda: backend.predict(plan.tiles, hyper))
+        scales = _milliseconds(
+            lambda: backend.predict_second_pass(plan.tiles, backend.predict(plan.tiles, hyper), symbols.values)
+        )
         rans = (
             _milliseconds(lambda: (setattr(plan, "uploaded", None), kept.append(backend.decode_tiles(plan).faults)))
             - scales
@@ -71,8 +74,8 @@ def stage_times(codec: Codec, files: Sequence[bytes]) -> dict[str, Any]:
     stages = {
         "parse, checksums and layout (host)": (host, None),
         "upload and rANS": (rans, 4 * values / bandwidth),
-        "scale network": (scales, scale_work / (2 * arithmetic)),  # 8-bit tensor cores are twice as fast.
-        "dequantize": (gather, 6 * values / bandwidth),
+        "scale and context networks": (scales, scale_work / (2 * arithmetic)),  # 8-bit tensor cores are twice as fast.
+        "dequantize": (gather, 4.4 * values / bandwidth),
         "synthesis": (synthesis, latents * _synthesis_multiply_adds(codec) / arithmetic),
         "write pixels": (scatter, 3 * plan.output_size / bandwidth),
     }
