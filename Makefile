@@ -6,6 +6,7 @@ EXTRA ?= $(if $(CUDA),$(if $(filter 12,$(CUDA)),gpu,gpu-cuda13),server)
 BUILDER := $(if $(filter server,$(EXTRA)),tensorrt-rtx-cu13==1.6.1.120)
 # pyproject.toml says why the GPU extras cannot name it.
 TRITON := $(BIN)/pip install --quiet --no-deps nvidia-pytriton==0.7.0
+BENCHMARKS := codec.speed exact.coding tiff.large video.frames loading.speed loading.shard_workers serving.footprint scaling
 
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
@@ -24,10 +25,10 @@ lint: .venv/$(EXTRA)-dev.installed
 	$(BIN)/mypy
 
 bench: .venv/$(EXTRA)-dev.installed
-	for name in codec exact tiff video loading shard_workers serving scaling; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done
 
 perf: .venv/$(EXTRA)-dev.installed
-	$(BIN)/python -m benchmarks.perf --install
+	$(BIN)/python -m benchmarks.serving.perf --install
 
 fuzz: .venv/$(EXTRA)-dev.installed
 	$(BIN)/python -m tests.codec.fuzz_files build/fuzz-files -max_total_time=300

@@ -17,9 +17,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import tifffile
 
-from benchmarks import video
 from benchmarks.measure import check, megabytes, sampling, save, seconds, spread
-from benchmarks.serving_inputs import photograph
+from benchmarks.serving.inputs import photograph
+from benchmarks.video.frames import FPS, join_clips, make_clips
 from tests.oversized import oversized_calls, refusal
 from tests.pictures import psnr
 from tests.tiff.files import tiff
@@ -65,15 +65,15 @@ def batch_cases(count: int, codec: Codec) -> Iterator[Case]:
 
 
 def video_cases(frames: int, count: int, device: str, folder: Path) -> Iterator[Case]:
-    clips, path = video.make_clips(4, 720, 3), folder / "long.mp4"
-    video.join_clips(clips, -(-frames // video.FPS), "mp4", path)
+    clips, path = make_clips(4, 720, 3), folder / "long.mp4"
+    join_clips(clips, -(-frames // FPS), "mp4", path)
 
     def ends_with(clip: int, index: int) -> Callable[[Any], bool]:
         [expected] = read_frames([clips[clip % 4]], [[index]], device=device)
         return lambda batch: bool((batch[-1][-1] == expected[0]).all())
 
     read = functools.partial(read_frames, [path], [range(frames)], device=device)
-    yield Case("read_frames, frames", frames, read, ends_with(*divmod(frames - 1, video.FPS)))
+    yield Case("read_frames, frames", frames, read, ends_with(*divmod(frames - 1, FPS)))
     read = functools.partial(read_frames, (clips * count)[:count], [[3, 11, 18, 26]] * count, device=device)
     yield Case("read_frames, clips", count, read, ends_with(count - 1, 26))
 

@@ -7,7 +7,7 @@ import tritonclient.grpc
 import tritonclient.http
 from tritonclient.utils import InferenceServerException
 
-from benchmarks.serving_memory import processes
+from benchmarks.serving.memory import processes
 from tests.serving.files import picture, tiff
 from unspool import InputError
 from unspool.serving.background import running_server

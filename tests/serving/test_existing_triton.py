@@ -8,7 +8,7 @@ import pytest
 import tritonclient.grpc
 from tritonclient.utils import InferenceServerException
 
-from benchmarks.serving_memory import processes
+from benchmarks.serving.memory import processes
 from tests.serving.files import counter, infer, picture, rows, send_together, statistics, tiff, wait_until
 from unspool.serving.background import running_server
 from unspool_client import Client, InputError, ServerError

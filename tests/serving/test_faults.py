@@ -15,8 +15,8 @@ import pytest
 import tritonclient.grpc
 from tritonclient.utils import InferenceServerException
 
-from benchmarks.serving_memory import processes
-from benchmarks.soak import soak
+from benchmarks.serving.memory import processes
+from benchmarks.serving.soak import soak
 from tests.serving.files import infer, levels_apart, overflowed_gpu_pool, picture, psnr, rows, send_together, tiff
 from tests.video.clips import encode, numbers
 from unspool.serving.background import free_ports, running_server

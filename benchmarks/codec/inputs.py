@@ -10,7 +10,7 @@ import numpy as np
 
 from unspool.images import read_image
 
-KODAK = Path(os.environ.get("UNSPOOL_TEST_DATA", Path(__file__).parents[2] / "shared" / "data")) / "kodak"
+KODAK = Path(os.environ.get("UNSPOOL_TEST_DATA", Path(__file__).parents[3] / "shared" / "data")) / "kodak"
 
 
 def add_photos_option(parser: argparse.ArgumentParser) -> None:

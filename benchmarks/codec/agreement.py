@@ -1,6 +1,6 @@
 """How often a pretrained ResNet-50 gives the same top class after the codec, and after JPEG of the same size.
 
-    python -m benchmarks.agreement --photos DIR
+    python -m benchmarks.codec.agreement --photos DIR
 
 Use photographs that the codec was not trained on. The weights are downloaded from Hugging Face.
 """
@@ -16,7 +16,7 @@ from PIL import Image
 from tqdm import tqdm
 
 from benchmarks import measure
-from benchmarks.loading_photos import add_photo_options, as_jpeg, crops_by_photo
+from benchmarks.loading.photos import add_photo_options, as_jpeg, crops_by_photo
 from unspool import Codec
 from unspool.common.devices import to_host
 from unspool.images import read_image

@@ -1,6 +1,6 @@
-"""What other instance counts, batching and pools would do, measured as in `benchmarks.perf`, over gRPC.
+"""What other instance counts, batching and pools would do, measured as in `benchmarks.serving.perf`, over gRPC.
 
-    python -m benchmarks.tuning [--install] [--models decompress] [--concurrency 1 16]
+    python -m benchmarks.serving.tuning [--install] [--models decompress] [--concurrency 1 16]
 
 A changed config is served as a copy of the model under another name. A changed pool needs a server of its own.
 """
@@ -17,8 +17,9 @@ from typing import Any
 from google.protobuf import text_format
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
-from benchmarks import perf, serving_analyzer
 from benchmarks.measure import save
+from benchmarks.serving import perf
+from benchmarks.serving.analyzer import require
 from unspool.common.devices import resolve_device
 from unspool.serving.background import RunningServer, running_server
 
@@ -76,7 +77,7 @@ def main() -> None:
     parser.add_argument("--concurrency", type=int, nargs="+", default=[1, 16])
     parser.add_argument("--seconds", type=float, default=1.5, help="about how long to measure each point")
     args = parser.parse_args()
-    analyzer, loads, points = serving_analyzer.require(args.install), [("grpc", n) for n in args.concurrency], []
+    analyzer, loads, points = require(args.install), [("grpc", n) for n in args.concurrency], []
     for model in args.models:
         for setting, server, name in settings(model, args.device):
             measured = perf.sweep(server, analyzer, name, perf.model_inputs()[model], loads, args.seconds)

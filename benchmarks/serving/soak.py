@@ -1,6 +1,6 @@
 """Mixed requests from many clients, one in ten bad, to a server that this starts on loopback.
 
-    python -m benchmarks.soak [--requests 10000 --clients 16]
+    python -m benchmarks.serving.soak [--requests 10000 --clients 16]
 
 Every answer is checked against the in-process result for that request's own file. It fails on a wrong answer, or if
 the server's memory at the end is above what it was half-way by more than a margin.
@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from benchmarks.measure import save
-from benchmarks.serving_memory import gpu_gauge, heaps, host_bytes, shared_bytes
+from benchmarks.serving.memory import gpu_gauge, heaps, host_bytes, shared_bytes
 from tests.serving.files import levels_apart, picture, tiff
 from tests.video.clips import encode, numbers
 from unspool import Codec

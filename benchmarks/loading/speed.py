@@ -1,6 +1,6 @@
 """Images a second while a model trains from each loader, on real files, with the peers in the same run.
 
-    python -m benchmarks.loading --images IMAGENET_JPEGS
+    python -m benchmarks.loading.speed --images IMAGENET_JPEGS
 
 The files are repeated through hard links, so every loader reads from the page cache. Each loader has a process of its
 own, in which the models also train on a constant batch, to show how much of their rate it costs.
@@ -29,7 +29,7 @@ from torchvision import transforms
 
 import unspool
 from benchmarks import measure
-from benchmarks.loading_photos import as_jpeg, find_photos, imagenet_sized
+from benchmarks.loading.photos import as_jpeg, find_photos, imagenet_sized
 from unspool.common.cores import core_count
 from unspool.loading.runtime.pipelines import HARDWARE_DECODER_LOAD
 from unspool.torch import Loader

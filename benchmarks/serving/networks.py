@@ -1,4 +1,4 @@
-"""Users' networks for `serving_targets`, added by the command and by hand."""
+"""Users' networks for `targets`, added by the command and by hand."""
 
 import shutil
 import subprocess

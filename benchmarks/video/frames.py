@@ -1,6 +1,6 @@
 """Random frames from batches of H.264 clips: speed beside the peers, long clips, and memory over many batches.
 
-python -m benchmarks.video [inputs] [speed] [long] [soak] [no-b-frames]
+python -m benchmarks.video.frames [inputs] [speed] [long] [soak] [no-b-frames]
 
 Clips are made once and kept in the temporary folder. `inputs` only makes them.
 

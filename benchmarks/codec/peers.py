@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from benchmarks.codec_inputs import megapixels
+from benchmarks.codec.inputs import megapixels
 from benchmarks.measure import seconds, spread
 
 DALI_SETTINGS = [(256, 4, 1.0), (256, 16, 0.9), (1024, 16, 1.0), (1024, 16, 0.8)]

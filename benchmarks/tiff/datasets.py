@@ -1,6 +1,6 @@
 """TIFFs as datasets hold them: many small files, a long stack, and regions of large tiled files.
 
-    python -m benchmarks.tiff_datasets [small] [stack] [memory] [--device auto]
+    python -m benchmarks.tiff.datasets [small] [stack] [memory] [--device auto]
 
 small   256 distinct 256x256 RGB 16-bit files in host memory become one normalized FP32 tensor. The peer is DALI's
         decoder and `crop_mirror_normalize`, prefetching, with a thread for each core.

@@ -1,6 +1,6 @@
 """The server's memory, and its speed in front of a user's network, beside version 0.1.0 and the in-process rate.
 
-    python -m benchmarks.serving_targets [server] [classifier] [large] [--release DIR] [--install]
+    python -m benchmarks.serving.targets [server] [classifier] [large] [--release DIR] [--install]
 
 DIR is a checkout of version 0.1.0: `git worktree add DIR 47d7d31`. Its server and client are measured by running this
 same file on its code. A footprint is all the server's GPU memory, or without a GPU its host and shared memory. The
@@ -23,10 +23,11 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from benchmarks import perf, serving_analyzer
 from benchmarks.measure import check, gpu_memory, sampling, save, seconds, spread
-from benchmarks.serving_inputs import deep_tiff, photograph
-from benchmarks.serving_memory import gpu_gauge, host_bytes, shared_bytes
+from benchmarks.serving import perf
+from benchmarks.serving.analyzer import require
+from benchmarks.serving.inputs import deep_tiff, photograph
+from benchmarks.serving.memory import gpu_gauge, host_bytes, shared_bytes
 from unspool import Codec
 from unspool.serving.background import RunningServer, running_server
 from unspool_client import Client
@@ -73,7 +74,7 @@ def whole_server(args: argparse.Namespace) -> dict[str, Any]:
 
 def single_files(args: argparse.Namespace, server: RunningServer, model: str, file: bytes) -> dict[str, Any]:
     inputs, loads = {"encoded": np.frombuffer(file, np.uint8)[None]}, [("grpc", CALLERS)]
-    return next(perf.sweep(server, serving_analyzer.require(args.install), model, inputs, loads, 6))
+    return next(perf.sweep(server, require(args.install), model, inputs, loads, 6))
 
 
 def behind_decompress(args: argparse.Namespace) -> dict[str, Any]:
@@ -90,12 +91,12 @@ def on_release(args: argparse.Namespace, measure: Callable[..., Any], *flags: st
 
 
 def classifier(args: argparse.Namespace, scratch: Path) -> dict[str, Any]:
-    from benchmarks import serving_networks
+    from benchmarks.serving import networks
 
     images = [photograph(args.side, args.side, seed) for seed in range(4)]
     files = encoded(images) * (args.batch // 4)
     Image.fromarray(images[0]).save(jpeg := io.BytesIO(), "JPEG", quality=75)
-    mine, by_hand = serving_networks.write_classifiers(scratch, args.device, args.batch, args.side)
+    mine, by_hand = networks.write_classifiers(scratch, args.device, args.batch, args.side)
 
     def rate(work: Callable[[], object]) -> dict[str, float]:
         return spread([len(files) / took for took in seconds(work, runs=4 * args.runs, warmup=2)])
@@ -112,16 +113,16 @@ def classifier(args: argparse.Namespace, scratch: Path) -> dict[str, Any]:
     if args.release:
         shutil.rmtree(by_hand / "behind_dali")
         results["single files, 0.1.0"] = on_release(args, behind_decompress, f"--repository={by_hand}")
-    in_process = serving_networks.in_process(mine, args.device, args.side)
+    in_process = networks.in_process(mine, args.device, args.side)
     check(np.abs(in_process(files) - served).max() <= 0.02 * np.abs(served).max(), "the served answer")
     return results | {"batches in process, images a second": rate(lambda: in_process(files))}
 
 
 def large_images(args: argparse.Namespace, scratch: Path) -> dict[str, Any]:
-    from benchmarks import serving_networks
+    from benchmarks.serving import networks
 
     image, before = photograph(*args.size), gpu_memory() if args.device == "gpu" else 0
-    files, models = [deep_tiff(image)] * 3, serving_networks.write_band_means(scratch, args.size)
+    files, models = [deep_tiff(image)] * 3, networks.write_band_means(scratch, args.size)
     with (
         serve(args, "--models=inspect", f"--extra-models={models}") as server,
         Client(server.grpc) as client,

@@ -1,6 +1,6 @@
 """The exact method beside JPEG XL, uncompressed TIFF and nvImageCodec's lossless HTJ2K.
 
-    python -m benchmarks.exact [--images FOLDER] [--device auto]
+    python -m benchmarks.exact.coding [--images FOLDER] [--device auto]
 
 On the CPU, sizes and times are for FOLDER's TIFFs, grouped by their names up to the last hyphen, or else for a
 generated image. On the GPU, the images are a repeated photograph in 14 bits with photon noise, and every call starts

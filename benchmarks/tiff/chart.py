@@ -1,6 +1,6 @@
-"""Draw peak memory from the JSON that `python -m benchmarks.tiff` wrote.
+"""Draw peak memory from the JSON that `python -m benchmarks.tiff.large` wrote.
 
-python -m benchmarks.tiff_chart [--output docs/images/tiff-memory.svg]
+python -m benchmarks.tiff.chart [--output docs/images/tiff-memory.svg]
 """
 
 import argparse
@@ -44,7 +44,7 @@ def draw(record: dict) -> Figure:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--output", type=Path, default=Path(__file__).parents[1] / "docs/images/tiff-memory.svg")
+    parser.add_argument("--output", type=Path, default=Path(__file__).parents[2] / "docs/images/tiff-memory.svg")
     output = parser.parse_args().output
     output.parent.mkdir(parents=True, exist_ok=True)
     draw(json.loads((RESULTS / "tiff.json").read_text())).savefig(output)

@@ -1,6 +1,6 @@
 """How `ShardSource` scales with DALI's workers, where inflating gzipped shards is the bottleneck.
 
-python -m benchmarks.shard_workers
+python -m benchmarks.loading.shard_workers
 """
 
 import contextlib
@@ -15,7 +15,7 @@ from typing import Any
 from nvidia.dali import fn, pipeline_def
 
 from benchmarks import measure
-from benchmarks.loading_photos import imagenet_sized
+from benchmarks.loading.photos import imagenet_sized
 from unspool.dali import ShardSource
 
 SHARDS, SAMPLES_PER_SHARD = 32, 8

@@ -1,6 +1,6 @@
 """What two classifiers lose to the codec and to JPEG, and the bytes saved for the same answers.
 
-python -m benchmarks.accuracy --labelled imagenet-sample-images/ --unlabelled sharp256/
+python -m benchmarks.codec.accuracy --labelled imagenet-sample-images/ --unlabelled sharp256/
 
 The labelled folder has one ImageNet file for each class, and their names sort in class order. docs/benchmarks.md says
 where both folders come from.

@@ -1,6 +1,6 @@
 """Three huge 16-bit RGB TIFFs to one normalized tensor: `read_tiffs` beside stock DALI, fused and unfused.
 
-    python -m benchmarks.tiff [inputs] [--height 5000 --width 10000]
+    python -m benchmarks.tiff.large [inputs] [--height 5000 --width 10000]
 
 The inputs are kept under $TMPDIR for the next run, and `inputs` only writes them. Each call is given one file three
 times, as bytes in host memory. GPU peaks are NVML's used memory above an idle CUDA context, result included. CPU peaks

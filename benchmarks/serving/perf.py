@@ -1,6 +1,6 @@
 """Throughput against latency of every public model, measured by Triton's perf_analyzer with real files.
 
-    python -m benchmarks.perf [--install] [--models decompress compress] [--concurrency 1 4 16] [--seconds 1.5]
+    python -m benchmarks.serving.perf [--install] [--models decompress compress] [--concurrency 1 4 16] [--seconds 1.5]
 
 It starts its own server on loopback, and writes perf.json and perf.png. Images are 768x512, and the clip is one second
 of 720p H.264, of which four frames are asked for.
@@ -23,10 +23,10 @@ import numpy as np
 import tritonclient.grpc
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
-from benchmarks import serving_analyzer
 from benchmarks.measure import RESULTS, save, seconds
-from benchmarks.serving_inputs import deep_tiff, photograph
-from benchmarks.video import make_clip
+from benchmarks.serving.analyzer import Analyzer, require
+from benchmarks.serving.inputs import deep_tiff, photograph
+from benchmarks.video.frames import make_clip
 from tests.serving.files import infer, rows
 from unspool import Codec, SetupError
 from unspool.common.devices import resolve_device
@@ -94,7 +94,7 @@ def analyze(command: list[str], environment: dict[str, str], folder: Path) -> di
 
 def sweep(
     server: RunningServer,
-    analyzer: serving_analyzer.Analyzer,
+    analyzer: Analyzer,
     model: str,
     inputs: dict[str, np.ndarray],
     loads: Iterable[tuple[str, int]],
@@ -146,7 +146,7 @@ def main() -> None:
     parser.add_argument("--concurrency", type=int, nargs="+", help="default: 1 4 16, or 1 2 on a CPU")
     parser.add_argument("--seconds", type=float, default=1.5, help="about how long to measure each point")
     args = parser.parse_args()
-    analyzer, device, points = serving_analyzer.require(args.install), resolve_device(args.device), []
+    analyzer, device, points = require(args.install), resolve_device(args.device), []
     loads = list(itertools.product(TRANSPORTS, args.concurrency or ([1, 4, 16] if device == "gpu" else [1, 2])))
     with tempfile.TemporaryDirectory() as fronts:
         for model in args.models:

@@ -1,4 +1,4 @@
-"""Draw the README's chart from the committed results: python -m benchmarks.charts"""
+"""Draw the README's chart from the committed results: python -m benchmarks.codec.chart"""
 
 import json
 from pathlib import Path
@@ -48,7 +48,7 @@ def main() -> None:
     for axes, draw in zip(figure.subplots(1, 2), (draw_compression, draw_speed), strict=True):
         draw(axes)
         axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(Path(__file__).parents[1] / "docs/images/codec.png", dpi=110)
+    figure.savefig(Path(__file__).parents[2] / "docs/images/codec.png", dpi=110)
 
 
 if __name__ == "__main__":

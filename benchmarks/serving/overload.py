@@ -1,6 +1,6 @@
 """Requests at several times the rate that a model can answer: how soon they are refused, and what the server holds.
 
-    python -m benchmarks.overload [--factors 2 10] [--seconds 6]
+    python -m benchmarks.serving.overload [--factors 2 10] [--seconds 6]
 
 It sends one 6-megapixel JPEG to `compress`, or a 0.1-megapixel one on the CPU, without waiting for the answers.
 """
@@ -14,8 +14,8 @@ from typing import Any
 import tritonclient.grpc
 
 from benchmarks.measure import check, sampling, save, seconds, spread
-from benchmarks.serving_inputs import photograph
-from benchmarks.serving_memory import host_bytes, shared_bytes
+from benchmarks.serving.inputs import photograph
+from benchmarks.serving.memory import host_bytes, shared_bytes
 from tests.serving.files import pillow_file, rows, send_together, tensors
 from unspool.common.devices import resolve_device
 from unspool.serving.background import RunningServer, running_server

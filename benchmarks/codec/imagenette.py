@@ -1,6 +1,6 @@
 """Does a network trained on a pack learn as well? ResNet-18 from scratch, through `Loader`.
 
-python -m benchmarks.imagenette imagenette/
+python -m benchmarks.codec.imagenette imagenette/
 
 It trains on the originals in train/, on their pack, and on JPEGs of the pack's size, with the same seeds for each, and
 tests on the originals in val/. Each run is a process of its own, so that the runs share the cores and the GPU.

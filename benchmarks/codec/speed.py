@@ -1,6 +1,6 @@
 """The codec's speed beside nvJPEG and CompressAI, from bytes in host memory to uint8 pixels on the device.
 
-python -m benchmarks.codec [--device cpu] [--photos DIR] [--no-compressai]
+python -m benchmarks.codec.speed [--device cpu] [--photos DIR] [--no-compressai]
 """
 
 import argparse
@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import codec_peers
-from benchmarks.codec_inputs import add_photos_option, distinct, megapixels, photographs
+from benchmarks.codec import peers
+from benchmarks.codec.inputs import add_photos_option, distinct, megapixels, photographs
 from benchmarks.measure import gpu_memory, save, seconds, spread
 from unspool import Codec
 from unspool.common.devices import to_host
@@ -43,9 +43,9 @@ def encode_rate(codec: Codec, images: Sequence[np.ndarray], batch: int) -> dict[
 
 def beside_nvjpeg(codec: Codec, images: Sequence[np.ndarray], files: Sequence[bytes]) -> dict[str, Any]:
     total = megapixels(images)
-    psnr = codec_peers.mean_psnr(images[:24], [to_host(image) for image in codec.decode_batch(files[:24])])
-    quality = codec_peers.matching_jpeg_quality(images[:24], psnr)
-    jpegs = codec_peers.jpegs(images, quality)
+    psnr = peers.mean_psnr(images[:24], [to_host(image) for image in codec.decode_batch(files[:24])])
+    quality = peers.matching_jpeg_quality(images[:24], psnr)
+    jpegs = peers.jpegs(images, quality)
     vision = codec.encode_batch(images, tune="vision")
     by_name = {"nic": files, "vision": vision, "jpeg": jpegs}
 
@@ -58,12 +58,12 @@ def beside_nvjpeg(codec: Codec, images: Sequence[np.ndarray], files: Sequence[by
         "bits_per_pixel": {name: round(8e-6 * sum(map(len, data)) / total, 3) for name, data in by_name.items()},
         "unspool": rates(files),
         "vision": rates(vision),
-        "nvjpeg": codec_peers.nvjpeg_rates(jpegs, total),
+        "nvjpeg": peers.nvjpeg_rates(jpegs, total),
     }
 
 
 def converted_rate(images: Sequence[np.ndarray], device: str) -> dict[str, float]:
-    codec = Codec(codec_peers.converted_hyperprior(), device)
+    codec = Codec(peers.converted_hyperprior(), device)
     return decode_rate(codec, codec.encode_batch(images), megapixels(images), len(images))
 
 
@@ -94,7 +94,7 @@ def single_images(codec: Codec, photos: Sequence[np.ndarray]) -> Figures:
 
 
 def on_gpu(codec: Codec, photos: Sequence[np.ndarray]) -> Figures:
-    from benchmarks.codec_stages import stage_times
+    from benchmarks.codec.stages import stage_times
 
     images = distinct(photos, [KODAK_SIZE] * 1024)
     files = codec.encode_batch(images)
@@ -116,7 +116,7 @@ def on_gpu(codec: Codec, photos: Sequence[np.ndarray]) -> Figures:
 
 def compressai_figures(codec: Codec, photos: Sequence[np.ndarray]) -> Figures:
     images = distinct(photos, [KODAK_SIZE] * (128 if codec.device == "gpu" else 8))
-    yield "compressai_mp_per_s", codec_peers.compressai_rate(images[:8], codec.device)
+    yield "compressai_mp_per_s", peers.compressai_rate(images[:8], codec.device)
     yield "converted_mp_per_s", converted_rate(images, codec.device)
 
 

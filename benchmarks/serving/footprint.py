@@ -1,6 +1,7 @@
 """Time and memory through Triton: three huge TIFFs, a user's model behind them, and the codec.
 
-    python -m benchmarks.serving [tiff] [reconstruct] [decompress] [--requests 50] [--height 5000 --width 10000]
+    python -m benchmarks.serving.footprint [tiff] [reconstruct] [decompress] [--requests 50]
+        [--height 5000 --width 10000]
 
 A footprint is all the GPU memory that the server holds: every process's CUDA context, the pool and load-time buffers.
 Without a GPU, memory is the host's. Each call is given one file three times.
@@ -22,9 +23,9 @@ import numpy as np
 import tritonclient.grpc
 
 from benchmarks.measure import check, gpu_memory, save, seconds, spread
-from benchmarks.serving_inputs import deep_tiff, photograph
-from benchmarks.serving_memory import gpu_gauge, host_bytes, shared_bytes
-from benchmarks.tiff import result_and_peak
+from benchmarks.serving.inputs import deep_tiff, photograph
+from benchmarks.serving.memory import gpu_gauge, host_bytes, shared_bytes
+from benchmarks.tiff.large import result_and_peak
 from examples import user_model
 from tests.serving.files import infer, rows
 from unspool import Codec
