@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from unspool.common import driver  # noqa: F401  It has to see forks that come before its first use.
 from unspool.common.errors import InputError, SetupError
 
 if TYPE_CHECKING:

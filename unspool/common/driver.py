@@ -5,6 +5,7 @@ counted through NVML, which starts nothing. NVML ignores CUDA_VISIBLE_DEVICES, s
 CUDA itself is asked only where NVML cannot say what it would see.
 """
 
+import ctypes
 import functools
 import os
 import re
@@ -14,6 +15,9 @@ from typing import Any
 
 from unspool.common.errors import SetupError
 from unspool.common.forks import is_forked, per_process
+
+NOT_INITIALIZED = 3  # a CUresult
+_forking_with_cuda = _inherited_cuda = False
 
 
 def gpu_count() -> int:
@@ -78,17 +82,42 @@ def _count_with_cuda() -> int:
         return 0
 
 
+def _has_started_cuda() -> bool:
+    """Asking starts nothing, and does not even load the driver."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != NOT_INITIALIZED)
+
+
+def _before_fork() -> None:
+    global _forking_with_cuda
+    _forking_with_cuda = _inherited_cuda or _has_started_cuda()
+
+
+def _after_fork() -> None:
+    global _inherited_cuda
+    _inherited_cuda = _forking_with_cuda
+
+
+# The parent is asked, because in the child the driver may report no fault until its memory is touched.
+os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
+
+
 @per_process
 def check_cuda_is_usable() -> None:
     """Refuse at once in a child whose parent had started CUDA. Any other process is left untouched."""
-    if is_forked():
-        try:
+    try:
+        if _inherited_cuda:
+            raise SetupError("CUDA was started before the fork")
+        if is_forked():
             _cuda("cuInit", 0)
-        except SetupError as error:
-            raise SetupError(
-                f"This forked process cannot use the GPU ({error}), as happens when its parent already had. "
-                'Start it with multiprocessing\'s "spawn" method, or choose device "cpu".'
-            ) from None
+    except SetupError as error:
+        raise SetupError(
+            f"This forked process cannot use the GPU ({error}), as happens when its parent already had. "
+            'Start it with multiprocessing\'s "spawn" method, or choose device "cpu".'
+        ) from None
 
 
 def free_gpu_bytes(gpu: int) -> int:
