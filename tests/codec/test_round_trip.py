@@ -202,17 +202,17 @@ def test_an_engine_that_disagrees_is_not_used(refused, monkeypatch):
     from unspool.codec.learned.synthesis import sheet_engines as gpu_synthesis
 
     file = Codec(device="gpu").encode(photograph(200, 300).astype(np.uint16) * 257)
-    expected, build = Codec(device="gpu").decode(file), gpu_synthesis.fixed_shape_engine
+    expected, build = Codec(device="gpu").decode(file), gpu_synthesis.sheet_engine
 
-    def skewed(path, shapes):
-        engine = build(path, shapes)
+    def skewed(checkpoint, shapes):
+        engine = build(checkpoint, shapes)
         if shapes["latents"][1:3] in refused:
             engine.run = lambda inputs, run=engine.run: {"blocks": run(inputs)["blocks"] + 0.01}
             refused_engines.append(engine)
         return engine
 
     refused_engines = []
-    monkeypatch.setattr(gpu_synthesis, "fixed_shape_engine", skewed)
+    monkeypatch.setattr(gpu_synthesis, "sheet_engine", skewed)
     codec = Codec(device="gpu")
     assert largest_difference(codec.decode(file), expected) == 0
     assert largest_difference(codec.decode_batch([file] * 40)[-1], expected) == 0

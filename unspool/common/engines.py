@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Collection
 from pathlib import Path
+from typing import Any, Protocol
 
 import cupy
 import numpy as np
@@ -12,8 +13,25 @@ from unspool.common.devices import Array
 from unspool.common.runtimes import Shape, cached_plan, logger, nchw, tensorrt, unusable, without_transposes
 
 
-class Engine:
-    """A TensorRT plan that runs on CuPy arrays, on the current stream, from one thread at a time.
+class Runnable(Protocol):
+    """A network that runs on CuPy arrays, on the current stream, from one thread at a time."""
+
+    inputs: dict[str, tuple[np.dtype, Shape]]
+
+    def allocate(self, shapes: dict[str, Shape]) -> tuple[dict[str, Array], Any]:
+        """Set the inputs' shapes, and return room for the outputs and for the activations."""
+
+    def enqueue(self, tensors: dict[str, Array], workspace: Any) -> None: ...
+
+    def run(self, inputs: dict[str, Array]) -> dict[str, Array]:
+        arrays = {name: cupy.ascontiguousarray(inputs[name], dtype) for name, (dtype, _) in self.inputs.items()}
+        outputs, workspace = self.allocate({name: array.shape for name, array in arrays.items()})
+        self.enqueue(arrays | outputs, workspace)
+        return outputs
+
+
+class Engine(Runnable):
+    """A TensorRT plan.
 
     If `eager`, TensorRT-RTX compiles kernels for each new shape. If not, all shapes share one set, and so one answer.
     """
@@ -61,7 +79,6 @@ class Engine:
         return b"" if self._kernels is None else bytes(self._kernels.serialize())
 
     def allocate(self, shapes: dict[str, Shape]) -> tuple[dict[str, Array], Array]:
-        """Set the inputs' shapes, and return room for the outputs and for the activations."""
         context = self._context
         if shapes != self._shapes:
             self._shapes = {}
@@ -84,16 +101,10 @@ class Engine:
         if not self._context.execute_async_v3(cupy.cuda.get_current_stream().ptr):
             raise unusable("run an engine")
 
-    def run(self, inputs: dict[str, Array]) -> dict[str, Array]:
-        arrays = {name: cupy.ascontiguousarray(inputs[name], dtype) for name, (dtype, _) in self.inputs.items()}
-        outputs, workspace = self.allocate({name: array.shape for name, array in arrays.items()})
-        self.enqueue(arrays | outputs, workspace)
-        return outputs
 
-
-def fixed_shape_engine(path: Path, shapes: dict[str, Shape]) -> Engine:
+def fixed_shape_engine(graph: bytes, shapes: dict[str, Shape]) -> Engine:
     """An engine for one set of shapes, with its kernels compiled. It is a third faster than one for a range."""
-    graph, channels_last = without_transposes(path.read_bytes())
+    graph, channels_last = without_transposes(graph)
     plan = cached_plan(graph, {name: (shape, shape, shape) for name, shape in shapes.items()}, channels_last)
 
     @functools.cache
@@ -110,7 +121,7 @@ def fixed_shape_engine(path: Path, shapes: dict[str, Shape]) -> Engine:
 class CapturedEngine:
     """A small engine with buffers of its own, as a CUDA graph: enqueueing its layers takes longer than they run."""
 
-    def __init__(self, engine: Engine, shapes: dict[str, Shape]) -> None:
+    def __init__(self, engine: Runnable, shapes: dict[str, Shape]) -> None:
         self._engine = engine
         self.inputs = {name: cupy.zeros(shape, np.float16) for name, shape in shapes.items()}
         outputs, self._workspace = self._engine.allocate(shapes)

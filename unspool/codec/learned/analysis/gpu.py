@@ -60,4 +60,4 @@ def _encoder_engine(path: Path, window: int, size: int, channels: int) -> Captur
     shapes: dict[str, Shape] = {"features": features, "inside": (1, window, window, 1), "log_step": (1, 1, 1, 1)}
     if any(tensor.name == "vision" for tensor in onnx.load(path, load_external_data=False).graph.input):
         shapes["vision"] = (1, 1, 1, 1)
-    return CapturedEngine(fixed_shape_engine(path, shapes), shapes)
+    return CapturedEngine(fixed_shape_engine(path.read_bytes(), shapes), shapes)

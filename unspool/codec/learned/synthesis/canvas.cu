@@ -1,4 +1,4 @@
-// Moving between images and the canvas. Block (x, y) handles the sheet's row x of piece y.
+// Moving between images and the canvas. In gather and scatter, block (x, y) handles the sheet's row x of piece y.
 
 // Dequantize into a sheet that starts as zeros. A thread takes eight channels of every (blockDim.y)th latent.
 extern "C" __global__ void gather(const Tile* __restrict__ tiles, const Piece* __restrict__ pieces,
@@ -33,6 +33,14 @@ extern "C" __global__ void gather(const Tile* __restrict__ tiles, const Piece* _
         pair(symbol.x, mean.x, 0), pair(symbol.y, mean.y, 2), pair(symbol.z, mean.z, 4), pair(symbol.w, mean.w, 6));
     if (octet == 0) inside[first_target + column] = bounded_f16(1.0f);
   }
+}
+
+// Moves each latent's channels to its 2x2 finer places. A row of those takes `parts` of 16 bytes, and a thread moves one.
+extern "C" __global__ void unfold(const uint4* __restrict__ folded, int columns, int parts, uint4* __restrict__ features) {
+  const int place = blockIdx.x * blockDim.x + threadIdx.x, pair = place / parts;
+  if (pair >= 2 * columns) return;
+  const i64 row = (i64)blockIdx.y * 2 * columns * parts;
+  features[row + (pair % 2 * columns + pair / 2) * parts + place % parts] = folded[row + place];
 }
 
 __device__ inline int sample_of(float value, int low, float span) {

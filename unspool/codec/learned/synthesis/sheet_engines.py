@@ -2,11 +2,15 @@
 
 import cupy
 import numpy as np
+import onnx
 
 from unspool.codec.learned.checkpoint import Checkpoint
 from unspool.codec.learned.planning.plan import CANVAS_COLUMNS
+from unspool.codec.learned.synthesis.halves import halves_of
 from unspool.codec.learned.synthesis.shapes import canvas_shapes
-from unspool.common.engines import CapturedEngine, Engine, fixed_shape_engine
+from unspool.codec.learned.synthesis.split_engine import SplitEngine
+from unspool.common.engines import CapturedEngine, Runnable, fixed_shape_engine
+from unspool.common.runtimes import Shape
 
 # Each shape of sheet has its own engine, so there are few.
 SMALL_SHEET = 64
@@ -16,6 +20,13 @@ SMALL_ENGINE_ROWS = (SMALL_SHEET, 96, 128)  # tried in turn; rows past the sheet
 
 def sheet_heights(checkpoint: Checkpoint) -> list[int]:
     return [rows for rows in SHEET_ROWS if 4 * rows <= checkpoint.canvas_rows] or [SHEET_ROWS[0]]
+
+
+def sheet_engine(checkpoint: Checkpoint, shapes: dict[str, Shape]) -> Runnable:
+    graph = checkpoint.synthesis_path.read_bytes()
+    # Version 1's graphs gain little, and their files keep the very pixels that they had.
+    halves = checkpoint.entropy.context and halves_of(onnx.load_from_string(graph))
+    return SplitEngine(halves, shapes) if halves else fixed_shape_engine(graph, shapes)
 
 
 class SheetEngines:
@@ -41,16 +52,16 @@ class SheetEngines:
                 self._small_sheet = [array[:, :SMALL_SHEET] for array in self._small.inputs.values()]
                 break
 
-    def _trial(self, rows: int, columns: int) -> tuple[Engine, np.ndarray]:
+    def _trial(self, rows: int, columns: int) -> tuple[Runnable, np.ndarray]:
         """An engine, and its answer for random latents in a corner that every sheet has."""
         shapes, height = canvas_shapes(self._checkpoint, rows, columns), SHEET_ROWS[0]
-        engine = fixed_shape_engine(self._checkpoint.synthesis_path, shapes)
+        engine = sheet_engine(self._checkpoint, shapes)
         inputs = {name: cupy.zeros(shape, np.float16) for name, shape in shapes.items()}
         inputs["latents"][0, :height, :SMALL_SHEET] = cupy.asarray(self._pattern)
         inputs["inside"][0, :height, :SMALL_SHEET] = 1
         return engine, engine.run(inputs)["blocks"][0, : 2 * height, : 2 * SMALL_SHEET].get()
 
-    def _agreeing(self, rows: int, columns: int) -> Engine | None:
+    def _agreeing(self, rows: int, columns: int) -> Runnable | None:
         engine, answer = self._trial(rows, columns)
         return engine if np.array_equal(answer, self._expected) else None
 
