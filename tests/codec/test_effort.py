@@ -5,6 +5,7 @@ import functools
 import numpy as np
 import onnx
 import pytest
+from PIL import Image, ImageDraw
 
 from tests.pictures import photograph, psnr
 from unspool.codec.learned import encoder
@@ -35,6 +36,14 @@ def test_more_effort_saves_more_at_about_the_same_psnr(codec):
     assert max(abs(first_change), abs(second_change)) < 0.4
 
 
+def test_text_gets_smaller_rather_than_sharper(codec):
+    page = Image.new("RGB", (128, 96), "white")
+    for line in range(7):
+        ImageDraw.Draw(page).text((3, 13 * line), f"Line {line} of small print", fill=(30 * line, 0, 0))
+    saved, change = saving(codec, np.array(page), 3)
+    assert saved > 0.1 and abs(change) < 0.6
+
+
 def test_refined_files_depend_only_on_the_image(codec):
     images = [photograph(40, 50), photograph(33, 70, 1)]
     assert codec.encode_batch(images, effort=2) == [codec.encode(image, effort=2) for image in images]
@@ -62,8 +71,7 @@ def test_windows_leave_no_seams(codec, monkeypatch):
 
 @pytest.mark.parametrize("factor", [0.5, np.nan])
 def test_a_search_that_goes_wrong_gives_the_file_of_effort_one(codec, monkeypatch, factor):
-    descend = refiner.descend
-    monkeypatch.setattr(refiner, "descend", lambda *given: (descend(*given)[0] * factor, given[5]))
+    monkeypatch.setattr(refiner.Descent, "run", lambda _, latents, hyper, budget: (latents * factor, hyper))
     assert codec.encode(photograph(48, 48), effort=2) == codec.encode(photograph(48, 48))
 
 

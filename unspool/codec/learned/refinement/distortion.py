@@ -57,16 +57,20 @@ class Distortion:
         # Gray counts three times, as it does for the networks, which cancels the third in its gradient.
         return gray, lambda gradient: pullback(gradient.repeat(3, 1))[: self._size]
 
-    def total(self, latents: Array) -> float:
-        errors = (self._decode(latents)[0].clip(-0.5, 0.5) - self._target) * self._counted
-        return float((errors * errors).sum()) * self._weight * 3 / self._bands
+    def _total(self, blocks: Array) -> Array:
+        errors = (blocks.clip(-0.5, 0.5) - self._target) * self._counted
+        return (errors * errors).sum(keepdims=True) * (self._weight * 3 / self._bands)
 
-    def gradient(self, latents: Array) -> Array:
-        """Going past black or white is free where the image is black or white."""
+    def total(self, latents: Array) -> float:
+        return self._total(self._decode(latents)[0]).item()
+
+    def with_gradient(self, latents: Array) -> tuple[Array, Array]:
+        """The total, on the device, and its gradient."""
         blocks, pullback = self._decode(latents)
         errors = blocks - self._target
+        # Going past black or white is free where the image is black or white.
         errors *= self._counted * ((abs(self._target) < 0.499) | (abs(blocks) < 0.5))
-        return pullback(errors) * (2 * self._weight)
+        return self._total(blocks), pullback(errors) * (2 * self._weight)
 
     def curvature(self, latents: Array) -> Array:
         """The second derivative of the total by one latent, for each channel.

@@ -15,7 +15,7 @@ from unspool.codec.format.bitstream import LATENT_PIXELS, STEP_OCTAVE
 from unspool.codec.learned.backend import Backend, Setting
 from unspool.codec.learned.checkpoint import Checkpoint
 from unspool.codec.learned.planning.plan import Tiles, as_table
-from unspool.codec.learned.refinement.descent import Budget, descend
+from unspool.codec.learned.refinement.descent import Budget, Descent
 from unspool.codec.learned.refinement.distortion import Distortion
 from unspool.codec.learned.refinement.rate import Rate
 from unspool.codec.learned.refinement.synthesis import Synthesis
@@ -24,9 +24,8 @@ from unspool.common.devices import Array
 
 BUDGETS = {2: Budget(12, 6, 2, 0.15), 3: Budget(75, 20, 5, 0.1)}
 WINDOW = 64  # The most latents a side that are refined at once, which bounds the memory.
-# The bits that training pays for a unit of squared error at a step of 1. Refining pays a little less, so that its gain
-# comes as fewer bytes at the same PSNR.
-ERROR_BITS = 0.93 * 16 * 6 / math.log(2)
+# What a unit of squared error is worth at a step of 1: a little less than in training, as refining lowers the error.
+ERROR_BITS = 0.95 * 16 * 6 / math.log(2)
 
 
 class Plane(NamedTuple):
@@ -44,7 +43,7 @@ class Refiner:
         self._synthesis, self._setting, self._rate = synthesis, setting, Rate(backend.xp, checkpoint, setting)
 
     def refine(self, plane: Plane, effort: int) -> None:
-        """Change the plane's latents and cells in place, wherever that lowers bits plus weighted squared error."""
+        """Change the plane's latents and cells in place, wherever that makes its tiles smaller for their error."""
         xp, decoded, first_bits = self._xp, self._xp.empty_like(plane.latents), []
         with np.errstate(all="ignore"):  # A search that overflows has no finite cost, and is dropped.
             for window in self._windows(plane):
@@ -55,11 +54,12 @@ class Refiner:
                 first_bits.append(bits)
             for window, bits in zip(self._windows(plane), first_bits, strict=True):
                 distortion, start = self._distortion(window, plane, decoded), self._hyper(window, plane)
-                latents, hyper = descend(
-                    xp, window, self._rate, distortion, window.read(plane.latents), start, BUDGETS[effort]
-                )
+                error = distortion.total(window.read(decoded))
+                descent = Descent(xp, window, self._rate, distortion, bits, error)
+                latents, hyper = descent.run(window.read(plane.latents), start, BUDGETS[effort])
                 new_bits, values = self._code(window, plane, latents, hyper)
-                if new_bits + distortion.total(values) < bits + distortion.total(window.read(decoded)):
+                # Each percent of added error must save a percent of the bits. The 1 is for a window with no error.
+                if new_bits * max((distortion.total(values) + 1) / (error + 1), 1) < bits:
                     window.write(plane.latents, latents)
                     window.write(decoded, values)
                     ends = np.cumsum([len(plane.cells[corner]) for corner in window.tiles])[:-1].tolist()
