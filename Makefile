@@ -6,7 +6,8 @@ EXTRA ?= $(if $(CUDA),$(if $(filter 12,$(CUDA)),gpu,gpu-cuda13),server)
 BUILDER := $(if $(filter server,$(EXTRA)),tensorrt-rtx-cu13==1.6.1.120)
 # pyproject.toml says why the GPU extras cannot name it.
 TRITON := $(BIN)/pip install --quiet --no-deps nvidia-pytriton==0.7.0
-BENCHMARKS := codec.speed exact.coding tiff.large video.frames loading.speed loading.shard_workers serving.footprint scaling
+BENCHMARKS := codec.speed exact.coding tiff.large tiff.datasets video.frames loading.speed loading.shard_workers \
+  serving.footprint scaling
 
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 

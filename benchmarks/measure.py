@@ -39,6 +39,13 @@ def check(right: Any, what: str) -> None:
         raise ValueError(f"{what} is wrong")
 
 
+def levels_apart(first: np.ndarray, second: np.ndarray) -> float:
+    """The largest difference in 8-bit levels, between integer images or floats in 0..1."""
+    first, second = (a if a.dtype.kind == "f" else a / np.iinfo(a.dtype).max for a in (first, second))
+    check(first.shape == second.shape, "the shape")
+    return round(np.abs(first - second).max() * 255, 3)
+
+
 def spread(values: Sequence[float]) -> dict[str, float]:
     low, median, high = (float(f"{value:.4g}") for value in np.percentile(values, [25, 50, 75]))
     return {"median": median, "q1": low, "q3": high, "runs": len(values)}

@@ -17,12 +17,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import tifffile
 
+from benchmarks.inputs import photograph, tiff
 from benchmarks.measure import check, megabytes, sampling, save, seconds, spread
-from benchmarks.serving.inputs import photograph
+from benchmarks.oversized import oversized_calls, refusal
 from benchmarks.video.frames import FPS, join_clips, make_clips
-from tests.oversized import oversized_calls, refusal
-from tests.pictures import psnr
-from tests.tiff.files import tiff
 from unspool import Codec, read_frames, read_tiffs
 from unspool.common.devices import array_module, resolve_device, to_host
 from unspool.common.heap import trim_heap
@@ -37,6 +35,11 @@ class Case(NamedTuple):
     is_right: Callable[[Any], Any]
 
 
+def psnr(original: np.ndarray, decoded: Any) -> float:
+    errors = (original.astype(np.float32) - to_host(decoded)) / np.iinfo(original.dtype).max
+    return -10 * np.log10(np.mean(errors**2, dtype=float))
+
+
 def deep_image(height: int, width: int, bands: int = 3) -> np.ndarray:
     tile = np.dstack([photograph(300, 450, seed) for seed in range(-(-bands // 3))])[..., :bands] * np.uint16(257)
     return np.ascontiguousarray(np.tile(tile, (-(-height // 300), -(-width // 450), 1))[:height, :width])
@@ -44,7 +47,7 @@ def deep_image(height: int, width: int, bands: int = 3) -> np.ndarray:
 
 def image_cases(axis: str, size: int, image: np.ndarray, codec: Codec, folder: Path) -> Iterator[Case]:
     def is_alike(decoded: Any) -> bool:
-        return decoded.shape == image.shape and psnr(image[CORNER], decoded[CORNER], 65535) > 28
+        return decoded.shape == image.shape and psnr(image[CORNER], decoded[CORNER]) > 28
 
     def is_equal(batch: Any) -> bool:
         return np.allclose(to_host(batch[0].transpose(1, 2, 0)[CORNER]), image[CORNER] / 65535, atol=1e-6)

@@ -90,7 +90,7 @@ def test_the_client_saves_all_of_an_array_or_none(on_small_disk, tmp_path):
 
 
 LARGE_THEN_SMALL = """
-from tests.serving.files import picture, tiff
+from benchmarks.inputs import picture, tiff
 from unspool.serving.background import running_server
 from unspool_client import Client, ServerError
 

@@ -39,6 +39,10 @@ def test_every_import_is_declared():
     assert (imported_by("unspool") | imported_by("export")) - everything == set()
 
 
+def test_no_benchmark_depends_on_the_tests():
+    assert "tests" not in imported_by("benchmarks")
+
+
 @pytest.mark.parametrize(
     ("command", "answer"),
     [

@@ -22,12 +22,12 @@ from typing import Any
 import numpy as np
 import tritonclient.grpc
 
+from benchmarks.inputs import deep_tiff, photograph
 from benchmarks.measure import check, gpu_memory, save, seconds, spread
-from benchmarks.serving.inputs import deep_tiff, photograph
+from benchmarks.serving.calls import infer, rows
 from benchmarks.serving.memory import gpu_gauge, host_bytes, shared_bytes
 from benchmarks.tiff.large import result_and_peak
 from examples import user_model
-from tests.serving.files import infer, rows
 from unspool import Codec
 from unspool.common.devices import resolve_device, to_host
 from unspool.serving.background import RunningServer, running_server

@@ -13,10 +13,10 @@ from typing import Any
 
 import tritonclient.grpc
 
+from benchmarks.inputs import photograph, pillow_file
 from benchmarks.measure import check, sampling, save, seconds, spread
-from benchmarks.serving.inputs import photograph
+from benchmarks.serving.calls import rows, send_together, tensors
 from benchmarks.serving.memory import host_bytes, shared_bytes
-from tests.serving.files import pillow_file, rows, send_together, tensors
 from unspool.common.devices import resolve_device
 from unspool.serving.background import RunningServer, running_server
 

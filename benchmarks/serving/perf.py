@@ -23,11 +23,11 @@ import numpy as np
 import tritonclient.grpc
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
+from benchmarks.inputs import deep_tiff, photograph
 from benchmarks.measure import RESULTS, save, seconds
 from benchmarks.serving.analyzer import Analyzer, require
-from benchmarks.serving.inputs import deep_tiff, photograph
+from benchmarks.serving.calls import infer, rows
 from benchmarks.video.frames import make_clip
-from tests.serving.files import infer, rows
 from unspool import Codec, SetupError
 from unspool.common.devices import resolve_device
 from unspool.serving.background import RunningServer, running_server

@@ -19,17 +19,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks.measure import save
+from benchmarks.inputs import picture, tiff
+from benchmarks.measure import levels_apart, save
 from benchmarks.serving.memory import gpu_gauge, heaps, host_bytes, shared_bytes
-from tests.serving.files import levels_apart, picture, tiff
-from tests.video.clips import encode, numbers
-from unspool import Codec
+from benchmarks.video.frames import FPS, make_clip
+from unspool import Codec, read_frames
 from unspool.common.devices import resolve_device, to_host
 from unspool.serving.background import RunningServer, running_server
 from unspool_client import Client, InputError
 
 ROUNDS = 10
 MARGIN_MB = 64
+VIDEO_LEVELS = 8  # The devices round colours differently. Neighbouring frames are much further apart.
 
 
 class Job(NamedTuple):
@@ -39,12 +40,13 @@ class Job(NamedTuple):
     is_right: Callable[[Any], bool]
 
 
-def jobs_for(seed: int, codec: Codec) -> list[Job]:
+def jobs_for(seed: int, codec: Codec, clip: bytes) -> list[Job]:
     """Sizes repeat between seeds, so that only the pixels tell one request's answer from another's."""
     image = picture(48 + 16 * (seed % 3), 80, dtype=(np.uint8, np.uint16)[seed % 2], seed=seed)
     wide = picture(400, 500, seed=seed) if seed % 4 == 0 else image  # large enough for shared memory
     bitstream = codec.encode(image)
-    decoded, indices = to_host(codec.decode(bitstream)), [seed % 40, 7 * seed % 40]
+    decoded, indices = to_host(codec.decode(bitstream)), [seed % FPS, 7 * seed % FPS, -1]
+    [frames] = read_frames([clip], [indices], device="cpu")
 
     def close(answer: np.ndarray, levels: float = 2) -> bool:
         return levels_apart(answer, decoded) <= levels
@@ -72,9 +74,9 @@ def jobs_for(seed: int, codec: Codec) -> list[Job]:
         ),
         Job(
             "video_frames",
-            encode(),
-            lambda client, file: client.read_frames([file], [[*indices, -1]])[0],
-            lambda answer: numbers(answer) == [*indices, 39],
+            clip,
+            lambda client, file: client.read_frames([file], [indices])[0],
+            lambda answer: levels_apart(answer, frames) <= VIDEO_LEVELS,
         ),
         Job(
             "inspect",
@@ -110,8 +112,8 @@ def soak(
     server: RunningServer, device: str, requests: int, clients: int, report: Callable[[Any], None]
 ) -> Counter[str]:
     """Count the outcomes, and report the server's memory after each tenth of the requests."""
-    codec = Codec(device=device)
-    jobs = [job for seed in range(24) for job in jobs_for(seed, codec)]
+    codec, clip = Codec(device=device), make_clip(0, 144, 3)
+    jobs = [job for seed in range(24) for job in jobs_for(seed, codec, clip)]
     outcomes: Counter[str] = Counter()
     gpu_bytes = gpu_gauge(server) if device == "gpu" else int
 

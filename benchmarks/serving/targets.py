@@ -23,10 +23,10 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from benchmarks.inputs import deep_tiff, photograph
 from benchmarks.measure import check, gpu_memory, sampling, save, seconds, spread
 from benchmarks.serving import perf
 from benchmarks.serving.analyzer import require
-from benchmarks.serving.inputs import deep_tiff, photograph
 from benchmarks.serving.memory import gpu_gauge, host_bytes, shared_bytes
 from unspool import Codec
 from unspool.serving.background import RunningServer, running_server
@@ -34,6 +34,7 @@ from unspool_client import Client
 
 PARTS = ("server", "classifier", "large")
 IDLE_SECONDS, CALLERS = 10, 64
+RELEASE_RUNNER = Path(__file__).with_name("on_release.py")
 
 
 def gb(size: float) -> float:
@@ -84,7 +85,7 @@ def behind_decompress(args: argparse.Namespace) -> dict[str, Any]:
 
 def on_release(args: argparse.Namespace, measure: Callable[..., Any], *flags: str) -> Any:
     with tempfile.NamedTemporaryFile("r") as answer:
-        command = [sys.executable, "-P", __file__, *sys.argv[1:], *flags, "--only", measure.__name__, answer.name]
+        command = [sys.executable, "-P", RELEASE_RUNNER, *sys.argv[1:], *flags, "--only", measure.__name__, answer.name]
         paths = os.pathsep.join([str(args.release), str(args.release / "client"), os.environ.get("PYTHONPATH", "")])
         subprocess.run(command, cwd=args.release, env=os.environ | {"PYTHONPATH": paths}, check=True)
         return json.load(answer)

@@ -3,7 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.oversized import oversized_calls, refusal
+from benchmarks.oversized import oversized_calls, refusal
 
 
 def assert_each_names_its_limit(refusals):

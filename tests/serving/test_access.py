@@ -7,8 +7,8 @@ import tritonclient.grpc
 import tritonclient.http
 from tritonclient.utils import InferenceServerException
 
+from benchmarks.inputs import picture, tiff
 from benchmarks.serving.memory import processes
-from tests.serving.files import picture, tiff
 from unspool import InputError
 from unspool.serving.background import running_server
 from unspool.serving.launcher.access import read_secret, resolve_host

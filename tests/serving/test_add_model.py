@@ -6,7 +6,8 @@ import numpy as np
 import onnx
 import pytest
 
-from tests.serving.files import picture, request, tiff
+from benchmarks.inputs import picture, tiff
+from tests.serving.files import request
 from tests.serving.networks import add_model, written
 from unspool import InputError
 from unspool.serving.handlers.images import ImagesForNetwork

@@ -14,8 +14,9 @@ from torch import nn
 from torchvision.transforms.v2 import functional
 
 import unspool
+from benchmarks.inputs import picture, pillow_file, tiff
 from tests.manual import blocks
-from tests.serving.files import counter, picture, pillow_file, statistics, tiff
+from tests.serving.files import counter, statistics
 from tests.serving.networks import add_model, exported, written
 from tests.video.clips import encode
 from unspool.common.devices import to_host

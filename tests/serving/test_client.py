@@ -8,7 +8,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.serving.files import counter, levels_apart, picture, statistics, tiff
+from benchmarks.inputs import picture, tiff
+from benchmarks.measure import levels_apart
+from tests.serving.files import counter, statistics
 from tests.video.clips import encode, numbers
 from unspool.images import read_image
 from unspool.serving.background import free_ports

@@ -15,8 +15,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from benchmarks.inputs import picture, tiff
 from benchmarks.serving.memory import processes
-from tests.serving.files import picture, tiff, wait_until
+from tests.serving.files import wait_until
 from unspool_client import AsyncClient, Client, ForkError, InputError
 from unspool_client.files import as_rows, open_file
 

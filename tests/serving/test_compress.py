@@ -8,7 +8,9 @@ import pytest
 import tifffile
 from tritonclient.utils import InferenceServerException
 
-from tests.serving.files import infer, levels_apart, picture, rows, tiff
+from benchmarks.inputs import picture, tiff
+from benchmarks.measure import levels_apart
+from benchmarks.serving.calls import infer, rows
 from unspool.codec import BandMeaning, read_header, read_tags
 from unspool.common.devices import to_host
 from unspool.images import read_picture

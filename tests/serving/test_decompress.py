@@ -3,9 +3,12 @@ import pytest
 import tritonclient.grpc
 from tritonclient.utils import InferenceServerException
 
+from benchmarks.inputs import picture
+from benchmarks.measure import levels_apart
+from benchmarks.serving.calls import infer, rows, send_together
 from tests.pictures import largest_difference, photograph
 from tests.release.conftest import stored  # noqa: F401
-from tests.serving.files import infer, levels_apart, picture, rows, send_together, statistics
+from tests.serving.files import statistics
 from unspool.common.devices import to_host
 from unspool_client import FileInfo, InputError
 from unspool_client.regions import Region

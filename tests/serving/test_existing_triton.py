@@ -8,8 +8,10 @@ import pytest
 import tritonclient.grpc
 from tritonclient.utils import InferenceServerException
 
+from benchmarks.inputs import picture, tiff
+from benchmarks.serving.calls import infer, rows, send_together
 from benchmarks.serving.memory import processes
-from tests.serving.files import counter, infer, picture, rows, send_together, statistics, tiff, wait_until
+from tests.serving.files import counter, statistics, wait_until
 from unspool.serving.background import running_server
 from unspool_client import Client, InputError, ServerError
 

@@ -15,9 +15,12 @@ import pytest
 import tritonclient.grpc
 from tritonclient.utils import InferenceServerException
 
+from benchmarks.inputs import picture, tiff
+from benchmarks.measure import levels_apart
+from benchmarks.serving.calls import infer, rows, send_together
 from benchmarks.serving.memory import processes
 from benchmarks.serving.soak import soak
-from tests.serving.files import infer, levels_apart, overflowed_gpu_pool, picture, psnr, rows, send_together, tiff
+from tests.serving.files import overflowed_gpu_pool, psnr
 from tests.video.clips import encode, numbers
 from unspool.serving.background import free_ports, running_server
 from unspool_client import Client, InputError, ServerError

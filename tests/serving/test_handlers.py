@@ -7,7 +7,9 @@ import time
 import numpy as np
 import pytest
 
-from tests.serving.files import levels_apart, picture, request, tiff, wait_until
+from benchmarks.inputs import picture, tiff
+from benchmarks.measure import levels_apart
+from tests.serving.files import request, wait_until
 from tests.video.clips import encode, numbers
 from unspool import InputError
 from unspool.common.devices import to_host

@@ -3,7 +3,9 @@ import pytest
 from tritonclient.utils import InferenceServerException
 
 import unspool
-from tests.serving.files import infer, picture, pillow_file, request, rows, send_together, tiff
+from benchmarks.inputs import picture, pillow_file, tiff
+from benchmarks.serving.calls import infer, rows, send_together
+from tests.serving.files import request
 from unspool.common.devices import to_host
 from unspool.serving.handlers.images import ImageToTensor
 from unspool_client import Client, InputError, cli, connection

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from benchmarks.inputs import picture, tiff
 from tests.manual import blocks
-from tests.serving.files import picture, tiff
 from tests.video.clips import encode, numbers
 from unspool_client import cli
 

@@ -2,18 +2,10 @@ import numpy as np
 import pytest
 from tritonclient.utils import InferenceServerException
 
-from tests.serving.files import (
-    infer,
-    levels_apart,
-    overflowed_gpu_pool,
-    picture,
-    pillow_file,
-    psnr,
-    request,
-    rows,
-    statistics,
-    tiff,
-)
+from benchmarks.inputs import picture, pillow_file, tiff
+from benchmarks.measure import levels_apart
+from benchmarks.serving.calls import infer, rows
+from tests.serving.files import overflowed_gpu_pool, psnr, request, statistics
 from unspool.codec.staged import StagedCodec
 from unspool.common.devices import to_host
 from unspool.images import read_image

@@ -6,7 +6,8 @@ import tifffile
 from tritonclient.utils import InferenceServerException
 
 import unspool
-from tests.serving.files import infer, picture, rows, tiff
+from benchmarks.inputs import picture, tiff
+from benchmarks.serving.calls import infer, rows
 from unspool.common.devices import to_host
 from unspool_client import Client, FileInfo, InputError
 

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 from tritonclient.utils import InferenceServerException
 
+from benchmarks.inputs import picture, tiff
+from benchmarks.measure import levels_apart
 from examples import user_model
 from tests.release.conftest import stored  # noqa: F401
-from tests.serving.files import levels_apart, picture, tiff
 from unspool import Codec
 from unspool.serving.background import running_server
 from unspool.serving.launcher.repository import BuildOptions, build_repository

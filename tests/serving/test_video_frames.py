@@ -6,7 +6,8 @@ import pytest
 from tritonclient.utils import InferenceServerException
 
 import unspool
-from tests.serving.files import infer, rows, send_together, statistics
+from benchmarks.serving.calls import infer, rows, send_together
+from tests.serving.files import statistics
 from tests.video.clips import HEIGHT, WIDTH, encode, numbers
 from unspool.common.devices import to_host
 from unspool_client import FileInfo, InputError
