@@ -1,4 +1,4 @@
-"""Start the server, send it a photograph as a 16-bit TIFF, and compare what comes back."""
+"""Start the server, send it a photograph as a 16-bit TIFF, and compare its lossy and lossless coding."""
 
 import argparse
 import sys
@@ -31,25 +31,32 @@ def main() -> None:
 
     device = resolve_device(args.device)
     print(f"Starting Triton on the {device.upper()}. The first start also builds the models.", flush=True)
-    with running_server(f"--device={device}", "--models=reconstruct") as server, Client(server.grpc) as client:
+    models = "--models=reconstruct,compress,decompress"
+    with running_server(f"--device={device}", models) as server, Client(server.grpc) as client:
         seconds = []
         for _ in range(4):
             start = time.perf_counter()
             result = client.reconstruct(tiff, args.quality)
             seconds.append(time.perf_counter() - start)
+        lossless = client.compress(tiff, max_error=0)
+        [restored] = client.decompress([lossless])
+    if not np.array_equal(restored, photograph):
+        sys.exit("The lossless file did not decode to the original samples.")
 
     original = photograph / 65535
     height, width, _ = original.shape
     psnr = -10 * np.log10(np.mean((result.image - original) ** 2))
     pair = np.concatenate([original, result.image], axis=1)
     Image.fromarray(np.rint(pair * 255).astype(np.uint8)).save(comparison)
-    print(f"Sent        {tiff}: {width}x{height}, 16-bit RGB, {tiff.stat().st_size:,} bytes, over gRPC")
-    print(
-        f"Compressed  {result.bits_per_pixel * height * width / 8:,.0f} bytes, {result.bits_per_pixel:.3f} bits a pixel"
-    )
-    print(f"PSNR        {psnr:.2f} dB at quality {args.quality:g}")
-    print(f"Time        {np.median(seconds[1:]) * 1000:.0f} ms a request; the first took {seconds[0] * 1000:.0f} ms")
-    print(f"Wrote       {comparison}: the original on the left, the reconstruction on the right")
+
+    def size(bits_per_pixel: float) -> str:
+        return f"{bits_per_pixel * height * width / 8:,.0f} bytes, {bits_per_pixel:.3f} bits a pixel"
+
+    print(f"Sent        {tiff}: {width}x{height}, RGB widened from 8 to 16 bits, {tiff.stat().st_size:,} bytes")
+    print(f"Lossless    {size(8 * len(lossless) / (height * width))}, and every sample came back unchanged")
+    print(f"Lossy       {size(result.bits_per_pixel)}, with a PSNR of {psnr:.2f} dB at quality {args.quality:g}")
+    print(f"Time        {np.median(seconds[1:]) * 1000:.0f} ms a lossy request; the first took {seconds[0]:.1f} s")
+    print(f"Wrote       {comparison}: the original on the left, the lossy result on the right")
 
 
 if __name__ == "__main__":
