@@ -4,7 +4,7 @@ services:
     build:
       context: .
       dockerfile: docker/Dockerfile
-    image: unspool:0.1.0
+    image: unspool:0.2.0
     init: true
     restart: unless-stopped
     ports:

@@ -29,7 +29,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: unspool
-          image: unspool:0.1.0
+          image: unspool:0.2.0
           # A limit on the age of connections makes gRPC clients look up new replicas.
           args: [--drain-seconds=25, --, --grpc-max-connection-age=300000, --grpc-max-connection-age-grace=600000]
           env:

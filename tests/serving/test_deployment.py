@@ -72,7 +72,11 @@ def test_compose_serves_the_user_s_models():
 
 def test_compose_publishes_on_loopback():
     assert [port.rpartition("}")[0] for port in SERVICE["ports"]] == ["${UNSPOOL_BIND:-127.0.0.1"] * 3
-    assert SERVICE["image"] == CONTAINER["image"]
+
+
+def test_the_image_has_the_package_s_version():
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert SERVICE["image"] == CONTAINER["image"] == f"unspool:{version}"
 
 
 def test_docker_compose_accepts_the_file():
