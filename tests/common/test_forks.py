@@ -1,3 +1,4 @@
+import gc
 import os
 import pickle
 import threading
@@ -56,3 +57,20 @@ def test_an_object_can_refuse_to_work_in_a_child():
     with pytest.raises(SetupError, match="This reader belongs to the process that this one was forked from"):
         in_child(lambda: home.check("This reader"))
     assert in_child(lambda: HomeProcess().is_current)
+
+
+def test_a_child_never_destroys_its_parents_garbage():
+    destroyed = []
+
+    class Pool:
+        def __del__(self):
+            destroyed.append(os.getpid())
+
+    gc.collect()
+    pool = Pool()
+    pool.cycle = pool
+    gc.collect()  # Now it is old, so only a full collection finds it.
+    del pool
+    assert in_child(lambda: (gc.collect(), destroyed)[1]) == []
+    gc.collect()
+    assert destroyed == [os.getpid()]

@@ -8,6 +8,7 @@ remembers its `HomeProcess`, and refuses to work anywhere else.
 
 import ctypes
 import functools
+import gc
 import os
 import threading
 import weakref
@@ -87,6 +88,7 @@ def is_forked() -> bool:
 def _start_afresh() -> None:
     global _this_process
     _this_process = object()
+    gc.freeze()  # The parent's uncollected garbage may hold a thread pool, whose destructor would wait here forever.
     for local in list(_locals):
         # Never freed, even at exit: a destructor would wait for the parent's threads, or close its connections.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(local._made))

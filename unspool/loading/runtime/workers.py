@@ -4,7 +4,6 @@ ProcessPoolExecutor sends every result through one pipe and one thread, which is
 and waits forever if a worker dies halfway through writing. Here each worker has a socket, which its death closes.
 """
 
-import gc
 import multiprocessing
 import os
 import pickle
@@ -92,7 +91,6 @@ def _call(idle: "queue.SimpleQueue[_Worker]", method: str, arguments: tuple[obje
 
 
 def _serve(target: object, connection: socket.socket, parent: int) -> None:
-    gc.freeze()  # collecting the parent's garbage here would run CUDA and DALI destructors
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     # Siblings inherit the parent's end of the socket, so the parent's death does not always close it.
