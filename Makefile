@@ -17,7 +17,7 @@ demo: .venv/$(EXTRA).installed
 	$(BIN)/python examples/demo.py
 
 test: .venv/$(EXTRA)-dev.installed
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/$(EXTRA)-dev.installed
 	$(BIN)/ruff check .

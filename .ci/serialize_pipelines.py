@@ -1,4 +1,4 @@
-"""Serialize the server's pipelines under the installed DALI, and run the CPU one. Needs only DALI, NumPy and NVML.
+"""Serialize the server's pipelines under the installed DALI, and run the CPU one. Needs only DALI and NumPy.
 
 CI runs this with the DALI version of the container that docker/Dockerfile pins, which is older than the wheel's.
 """

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from unspool.common.driver import count_visible, free_gpu_bytes
+from unspool.common.driver import count_visible, free_gpu_bytes, whole_gpus_in
 
 UUIDS = ["GPU-aa11", "GPU-aa22", "GPU-bb33"]
 BY_INDEX = {None: 3, "": 0, "-1": 0, "2,0": 2, " 1, 2": 2, "0,3,1": 1, "0,-1,1": 1, "1,1": 0, "none": 0}
@@ -14,6 +14,22 @@ BY_UUID = {"GPU-bb": 1, "GPU-aa": 0, "GPU-aa2,GPU-aa11": 2, "GPU-cc": 0}
 @pytest.mark.parametrize(("setting", "count"), [*BY_INDEX.items(), *BY_UUID.items()])
 def test_cuda_visible_devices(setting, count):
     assert count_visible(UUIDS, setting) == count
+
+
+H200 = "GPU 0: NVIDIA H200 (UUID: GPU-aa11)\n"
+
+
+@pytest.mark.parametrize(
+    ("listing", "uuids"),
+    [
+        (H200 + "GPU 1: Quadro (Mobile) (UUID: GPU-bb33)\n", ["GPU-aa11", "GPU-bb33"]),
+        (H200 + "  MIG 1g.18gb     Device  0: (UUID: MIG-cc44)\n", None),
+        (H200 + "Unable to determine the device handle for gpu 0000:01:00.0: Unknown Error\n", None),
+        ("", None),
+    ],
+)
+def test_cuda_is_asked_unless_only_whole_gpus_are_listed(listing, uuids):
+    assert whole_gpus_in(listing) == uuids
 
 
 def run(code, **variables):

@@ -1,14 +1,16 @@
 """Questions for the NVIDIA driver, whose answers do not depend on CuPy or PyTorch.
 
-Once a process has started CUDA, no child forked from it can use a GPU, and DALI refuses to fork at all. So GPUs are
-counted through NVML, which starts nothing. NVML ignores CUDA_VISIBLE_DEVICES, so CUDA's rules for it are applied here.
-CUDA itself is asked only where NVML cannot say what it would see.
+Once a process has started CUDA, no child forked from it can use a GPU, and DALI refuses to fork at all. Even after NVML
+was started and shut down again, a child can crash on its first use of CUDA. So GPUs are listed by nvidia-smi, in a
+process of its own. It ignores CUDA_VISIBLE_DEVICES, so CUDA's rules for that are applied here. CUDA itself is asked
+only where nvidia-smi cannot say what it would see.
 """
 
 import ctypes
 import functools
 import os
 import re
+import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -48,29 +50,18 @@ def count_visible(uuids: Sequence[str], setting: str | None) -> int:
 
 @functools.cache
 def _whole_gpus() -> list[str] | None:
-    """The machine's GPUs, or None if one is split by MIG or hidden, or if the driver came without NVML."""
-    import pynvml
-
+    """The machine's GPUs, or None if the driver came without nvidia-smi."""
     try:
-        pynvml.nvmlInit()
-    except pynvml.NVMLError:
+        listing = subprocess.run(["nvidia-smi", "--list-gpus"], capture_output=True, check=True, timeout=60).stdout
+    except (OSError, subprocess.SubprocessError):
         return None if Path("/dev/nvidiactl").exists() else []
-    try:
-        gpus = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
-        return None if any(map(_is_split, gpus)) else [pynvml.nvmlDeviceGetUUID(gpu) for gpu in gpus]
-    except pynvml.NVMLError:
-        return None
-    finally:
-        pynvml.nvmlShutdown()
+    return whole_gpus_in(listing.decode(errors="replace"))
 
 
-def _is_split(gpu: Any) -> bool:
-    import pynvml
-
-    try:
-        return pynvml.nvmlDeviceGetMigMode(gpu)[0] == pynvml.NVML_DEVICE_MIG_ENABLE
-    except pynvml.NVMLError_NotSupported:
-        return False
+def whole_gpus_in(listing: str) -> list[str] | None:
+    """Their UUIDs, or None if a line is anything else, as for a GPU that is hidden or split by MIG."""
+    found = [re.fullmatch(r"GPU \d+: .* \(UUID: (GPU-\S+)\)", line) for line in listing.strip().splitlines()]
+    return [match[1] for match in found if match] if found and all(found) else None
 
 
 @functools.cache
@@ -101,7 +92,7 @@ def _after_fork() -> None:
     _inherited_cuda = _forking_with_cuda
 
 
-# The parent is asked, because in the child the driver may report no fault until its memory is touched.
+# The parent is asked, so that the child need not touch a driver whose threads and mappings it has lost.
 os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
 
 
