@@ -18,7 +18,8 @@ class Distortion:
     """`pixels` are a plane's, H,W,1 or H,W,3 in -0.5..0.5, and `decoded` its latents as the decoder has them so far.
 
     Both cover the window and a margin, whose latents stay as they are. The window is at `corner` in them.
-    Results are in bits, of which a unit of squared error is worth `weight`.
+    Results are in bits, of which a unit of squared error is worth `weight`. Of the margin's error they count only
+    what the window's latents change.
     """
 
     def __init__(
@@ -46,6 +47,10 @@ class Distortion:
         blocks = padded.reshape(2, 2 * rows, BLOCK, 2 * columns, -1).transpose(0, 1, 3, 2, 4)
         order = xp.asarray(np.argsort(self._grid.finer().numbers.ravel()))
         self._target, self._counted = blocks.reshape(2, 4 * rows * columns, -1).take(order, 1)
+        self._margin_error = 0.0
+        if len(margin):
+            own = decoded[corner[0] :, corner[1] :][: window.shape[0], : window.shape[1]]
+            self._margin_error = self._errors(self._decode(window.listed(own))[0])[4 * window.size :].sum().item()
 
     def _decode(self, latents: Array) -> tuple[Array, Pullback]:
         xp = self._xp
@@ -57,9 +62,12 @@ class Distortion:
         # Gray counts three times, as it does for the networks, which cancels the third in its gradient.
         return gray, lambda gradient: pullback(gradient.repeat(3, 1))[: self._size]
 
-    def _total(self, blocks: Array) -> Array:
+    def _errors(self, blocks: Array) -> Array:
         errors = (blocks.clip(-0.5, 0.5) - self._target) * self._counted
-        return (errors * errors).sum(keepdims=True) * (self._weight * 3 / self._bands)
+        return errors * errors * (self._weight * 3 / self._bands)
+
+    def _total(self, blocks: Array) -> Array:
+        return self._errors(blocks).sum(keepdims=True) - self._margin_error
 
     def total(self, latents: Array) -> float:
         return self._total(self._decode(latents)[0]).item()
@@ -80,5 +88,5 @@ class Distortion:
         xp, (blocks, pullback) = self._xp, self._decode(latents)
         random, probes = np.random.default_rng(0), max(PROBES, 64 // self._size)
         signs = xp.asarray(random.integers(0, 2, (probes, *blocks.shape), np.int8))
-        squares = sum(xp.square(pullback(probe.astype(np.float32) * 2 - 1)) for probe in signs)
+        squares: Array = sum(xp.square(pullback(probe.astype(np.float32) * 2 - 1)) for probe in signs)
         return squares.mean(0) * (2 * self._weight * self._bands / 3 / probes)

@@ -41,7 +41,10 @@ class Window:
         self.around, self.seen_from = xp.asarray(around), xp.asarray(_uses(around.ravel(), self.anchors))
 
     def read(self, plane: Array) -> Array:
-        return plane[self.rows, self.columns].reshape(self.size, -1).take(self._places, 0).astype(np.float32)
+        return self.listed(plane[self.rows, self.columns])
+
+    def listed(self, rectangle: Array) -> Array:
+        return rectangle.reshape(self.size, -1).take(self._places, 0).astype(np.float32)
 
     def write(self, plane: Array, latents: Array) -> None:
         plane[self.rows, self.columns] = latents.take(self._by_place, 0).reshape(*self.shape, -1).astype(plane.dtype)
