@@ -7,6 +7,7 @@ from tests.codec.files import symbols
 from tests.pictures import largest_difference, photograph
 from unspool import Codec
 from unspool.codec import load_checkpoint
+from unspool.codec.format.header import TUNES
 from unspool.codec.learned.synthesis.shapes import synthesis_profile
 from unspool.common import runtimes
 
@@ -16,10 +17,10 @@ def both():
     return Codec(device="cpu"), Codec(device="gpu")
 
 
-def assert_same_on_both(both, image, quality, tolerance):
+def assert_same_on_both(both, image, quality, tolerance, tunes=TUNES):
     cpu, gpu = both
-    for encoder in both:
-        data = encoder.encode(image, quality)
+    for encoder, tune in zip(both, tunes, strict=True):
+        data = encoder.encode(image, quality, tune)
         assert np.array_equal(symbols(cpu, data), symbols(gpu, data))
         assert largest_difference(cpu.decode(data), gpu.decode(data)) <= tolerance
 
@@ -28,8 +29,8 @@ def assert_same_on_both(both, image, quality, tolerance):
 @pytest.mark.parametrize("quality", range(1, 7))
 def test_kodak_crosses_devices(both, kodak, quality):
     assert len(kodak) == 24
-    for image in kodak:
-        assert_same_on_both(both, image, quality, 2)
+    for number, image in enumerate(kodak):
+        assert_same_on_both(both, image, quality, 2, TUNES[:: 1 if number % 2 else -1])
 
 
 @pytest.mark.gpu

@@ -1,6 +1,7 @@
 """What the shipped weights promise."""
 
 import numpy as np
+import pytest
 
 from tests.pictures import psnr
 from unspool.codec.format import bitstream
@@ -21,9 +22,9 @@ def test_quality_three(codec, kodak):
     assert 8 * sum(map(len, files)) / (24 * 768 * 512) < 1.08 / 2
 
 
-def test_the_range_of_qualities(codec, kodak):
-    assert mean_psnr(codec, kodak, [codec.encode(image, 1) for image in kodak]) < 30
-    assert mean_psnr(codec, kodak, [codec.encode(image, 6) for image in kodak]) > 38
+@pytest.mark.parametrize(("quality", "released"), [(1, 29.62), (6, 39.47)])
+def test_qualities_give_what_the_first_release_did(codec, kodak, quality, released):
+    assert abs(mean_psnr(codec, kodak, [codec.encode(image, quality) for image in kodak]) - released) < 0.35
 
 
 def test_the_weights_stay_small():

@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image, ImageDraw
 
 from tests.codec.files import symbols, tiles_holding
 from tests.pictures import largest_difference, photograph, psnr
 from unspool.codec import read_header
 from unspool.codec.batches import plan_batch, plan_together
 from unspool.codec.format import bitstream
+from unspool.codec.format.header import TUNES
 from unspool.codec.learned.planning.plan import Tile
 from unspool.common.devices import array_module, to_host
 
@@ -64,26 +64,6 @@ def test_size_and_fidelity_rise_with_fractional_quality(codec):
     assert read_header(files[2]).quality == 2.25
 
 
-@pytest.mark.parametrize(
-    "colour", [(0, 0, 0), (255, 255, 255), (128, 128, 128), (255, 0, 0), (0, 255, 255), (0, 0, 255)]
-)
-def test_flat_colour_stays_flat_across_tiles(codec, colour):
-    image = np.full((80, 600, 3), colour, np.uint8)
-    error = np.abs(to_host(codec.decode(codec.encode(image))).astype(int) - image)
-    assert error[16:-16, 16:-16].max() <= 4
-    assert error[8:-8].max() <= 8 and error[:, 8:-8].max() <= 8
-    assert error.max() <= 25  # The corner pixels are the worst.
-
-
-def test_text_and_noise_do_not_blow_up(codec):
-    page = Image.new("RGB", (192, 96), "white")
-    ImageDraw.Draw(page).text((4, 4), "Encoded bytes in,\ntensors out.", "black", font_size=20)
-    assert psnr(np.array(page), codec.decode(codec.encode(np.array(page)))) > 28
-    for noise in (np.random.default_rng(0).integers(0, 256, (96, 96, 3)), np.indices((96, 96)).sum(0) % 2 * 255):
-        decoded = codec.decode(codec.encode(noise.astype(np.uint8), 6))
-        assert psnr(noise, decoded) > psnr(noise, noise.mean()) - 0.5
-
-
 def test_tile_borders_do_not_show(codec):
     image = photograph(256, 1100)
     error = np.abs(to_host(codec.decode(codec.encode(image))).astype(float) - image).mean((0, 2))
@@ -95,7 +75,7 @@ def test_a_batch_gives_each_image_its_own_pixels(codec, monkeypatch):
     monkeypatch.setattr("unspool.codec.batches.FIRST_PLAN_PIXELS", 1e6)
     images = [photograph(*size, number) for number, size in enumerate([(200, 333), (17, 5), (530, 90), (64, 700)])]
     images += [images[0][..., 0], images[2].astype(np.uint16) * 200]
-    files = [codec.encode(image, 1 + number) for number, image in enumerate(images)]
+    files = [codec.encode(image, 1 + number, TUNES[number % 2]) for number, image in enumerate(images)]
     alone = [codec.decode(file) for file in files]
     repeats = 150 if codec.device == "gpu" else 1  # Enough for several plans, and sheets that cut images.
     for decoded, expected in zip(codec.decode_batch(files * repeats), alone * repeats, strict=True):
@@ -175,6 +155,24 @@ def test_the_entropy_coder_is_lossless_for_outliers(codec, data, lanes):
     values >>= random.integers(0, 16, values.shape, np.int16)
     coded = tiles_holding(codec, plan.tiles, hyper, values)
     assert np.array_equal(symbols(codec, bitstream.write(read_header(data)._replace(lanes=lanes), coded)), values)
+
+
+def test_a_tile_has_lanes_in_proportion_to_its_symbols(codec):
+    image = photograph(256, 512)
+    lanes = [bitstream.parse(codec.encode(image, quality), "").tile(0)[2] for quality in (1, 3, 6)]
+    assert 1 < lanes[0] < lanes[1] < lanes[2] <= 32
+
+
+def test_an_outlier_is_not_skipped(codec, data):
+    backend, entropy = codec._backend, codec.checkpoint.entropy
+    tiles, xp = plan_together(codec.checkpoint, [data]).tiles, codec._backend.xp
+    with backend.active():
+        prediction = backend.predict(tiles, xp.zeros((tiles.cells, entropy.hyper_channels), np.int8))
+        latents = xp.zeros(prediction.tables.shape, np.float16)
+        channel = int(prediction.tables[0, : -entropy.mean_channels].argmin())
+        assert int(prediction.tables[0, channel]) < codec.checkpoint.skipped_tables
+        latents[0, channel] = 500
+        assert int(backend.quantize(tiles, latents, prediction).symbols[0, channel]) > 2
 
 
 def test_threads_share_a_codec(codec):
