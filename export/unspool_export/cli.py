@@ -13,7 +13,7 @@ def _train(args: argparse.Namespace) -> None:
 
     from unspool_export import runs
     from unspool_export.crops import load_images
-    from unspool_export.training import Schedule
+    from unspool_export.training import TrainingSchedule
 
     if args.crop % 64:
         raise InputError(f"--crop is {args.crop}; give a multiple of 64.")
@@ -26,7 +26,7 @@ def _train(args: argparse.Namespace) -> None:
     device = torch.device("cuda" if on_gpu else "cpu")
     images = load_images(args.images, args.crop, megapixels=args.megapixels, halve_jpegs=args.halve_jpegs)
     rate = args.learning_rate or (1e-3 if args.start == "scratch" else 2e-4)
-    schedule = Schedule(args.steps, args.minutes or (None if args.steps else 5), rate, args.batch_size)
+    schedule = TrainingSchedule(args.steps, args.minutes or (None if args.steps else 5), rate, args.batch_size)
     compiled = on_gpu and args.compile
     options = runs.RunOptions(args.start, args.resume, args.lighten, args.feature_loss, args.crop, device, compiled)
     runs.run(images, args.output, schedule, options)

@@ -182,7 +182,7 @@ class HeavySynthesis(nn.Module):
         return self.head(features) / PIXEL_GAIN
 
 
-class Coded(NamedTuple):
+class Unrounded(NamedTuple):
     """What the entropy coder would be given, before rounding."""
 
     hyper: Tensor
@@ -209,7 +209,7 @@ class Networks(nn.Module):
         self.vision_step, self.vision_hyper = per_channel(LATENT_CHANNELS), per_channel(HYPER_CHANNELS)
         self.vision_marks = per_channel(LATENT_CHANNELS)  # They tell the synthesis network the tuning.
 
-    def encode(self, blocks: Tensor, setting: Setting, borders: Borders | None = None) -> Coded:
+    def encode(self, blocks: Tensor, setting: Setting, borders: Borders | None = None) -> Unrounded:
         def rearranged(values: Tensor, order: str) -> Tensor:
             return values if borders is None else borders.rearranged(values, order)
 
@@ -227,9 +227,9 @@ class Networks(nn.Module):
         later_log_scale, shift = self.context(features, rearranged(round_through(residual), "neighbours"), setting)
         log_scale, shift = torch.where(anchors, log_scale, later_log_scale), torch.where(anchors, 0, shift)
         mean = mean + shift * step + self.vision_marks * vision
-        return Coded(hyper, hyper_log_scale, residual - shift, log_scale, mean, step)
+        return Unrounded(hyper, hyper_log_scale, residual - shift, log_scale, mean, step)
 
-    def decode(self, coded: Coded, borders: Borders | None = None) -> Tensor:
+    def decode(self, coded: Unrounded, borders: Borders | None = None) -> Tensor:
         latents = round_through(coded.residual) * coded.step + coded.mean
         if borders is None:
             return self.synthesis(latents)

@@ -17,7 +17,7 @@ from unspool_export.crops import Crops
 from unspool_export.features import FeatureDistance
 from unspool_export.networks import Networks
 from unspool_export.soap import Soap
-from unspool_export.training import Progress, Schedule, train
+from unspool_export.training import Progress, TrainingSchedule, train
 
 STATE_FILE = "training.pt"
 STATE_VERSION = 2
@@ -80,7 +80,7 @@ class RunOptions:
     compiled: bool
 
 
-def run(images: list[list[Tensor]], folder: Path, schedule: Schedule, options: RunOptions) -> None:
+def run(images: list[list[Tensor]], folder: Path, schedule: TrainingSchedule, options: RunOptions) -> None:
     """Train, and leave the state in `folder`, ready to export."""
     features = FeatureDistance(options.device) if options.feature_loss else None
     tunes = list(TUNES[: 1 + options.feature_loss])

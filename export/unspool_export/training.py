@@ -22,7 +22,7 @@ SAVE_SECONDS = 300
 
 
 @dataclass(frozen=True)
-class Schedule:
+class TrainingSchedule:
     """A run ends after `steps` or `minutes`, whichever comes first. Its learning rate reaches zero there."""
 
     steps: int | None
@@ -65,7 +65,7 @@ def train(
     networks: Networks,
     optimizer: Soap,
     crops: Crops,
-    schedule: Schedule,
+    schedule: TrainingSchedule,
     progress: Progress,
     features: FeatureDistance | None,
     *,

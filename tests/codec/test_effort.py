@@ -16,7 +16,7 @@ from unspool.codec.learned.planning.plan import Tiles, as_table
 from unspool.codec.learned.refinement import refiner
 from unspool.codec.learned.refinement.layers import Grid
 from unspool.codec.learned.refinement.rate import Rate
-from unspool.codec.learned.refinement.synthesis import Synthesis, UnknownGraphError
+from unspool.codec.learned.refinement.synthesis import SynthesisWithGradient, UnknownGraphError
 from unspool.codec.learned.refinement.window import Window
 from unspool.codec.staged import StagedCodec
 
@@ -90,7 +90,7 @@ def test_effort_says_that_it_cannot_follow_another_graph(tmp_path, monkeypatch):
     next(node for node in model.graph.node if node.op_type == "Sigmoid").op_type = "Tanh"
     onnx.save(model, tmp_path / "synthesis.onnx")
     with pytest.raises(UnknownGraphError, match="Tanh"):
-        Synthesis(np, tmp_path / "synthesis.onnx")
+        SynthesisWithGradient(np, tmp_path / "synthesis.onnx")
     monkeypatch.setattr(codec.checkpoint, "synthesis_path", tmp_path / "synthesis.onnx")
     with pytest.warns(UserWarning, match="no effect .* Tanh"):
         assert codec.encode(image, effort=3) == codec.encode(image)
@@ -102,7 +102,7 @@ def test_synthesis_matches_onnx_runtime_and_its_gradient_matches_differences(loa
     latents = random.normal(0, 0.3, (1, 3, 5, checkpoint.latent_channels)).astype(np.float16)
     expected = CpuBackend(checkpoint, None).synthesize(latents, np.ones((1, 3, 5, 1), np.float16))[0]
     grid, flat = Grid(np, np.arange(15).reshape(3, 5), 5), latents.reshape(15, -1).astype(np.float32)
-    synthesis = Synthesis(np, checkpoint.synthesis_path)
+    synthesis = SynthesisWithGradient(np, checkpoint.synthesis_path)
     blocks, pullback = synthesis(flat, grid)
     np.testing.assert_allclose(blocks[grid.finer().numbers], expected, atol=0.005)
 

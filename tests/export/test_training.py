@@ -36,7 +36,7 @@ def test_the_checkpoint_does_what_the_pytorch_networks_do(monkeypatch, tune):
 
 def test_fine_tuning_survives_an_interruption(export, photographs, tmp_path, device, monkeypatch, capsys):
     command = ("train", photographs, tmp_path, "--steps", 4, "--learning-rate", 1e-5, "--device", device, *SMALL)
-    rate = training.Schedule.rate
+    rate = training.TrainingSchedule.rate
 
     def interrupted(schedule, steps, seconds):
         if steps == 2:
@@ -44,7 +44,7 @@ def test_fine_tuning_survives_an_interruption(export, photographs, tmp_path, dev
         return rate(schedule, steps, seconds)
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
-        patch.setattr(training.Schedule, "rate", interrupted)
+        patch.setattr(training.TrainingSchedule, "rate", interrupted)
         export(*command)
     assert runs.load_state(tmp_path)[1]["steps"] == 2
     with pytest.raises(SystemExit, match="--resume"):

@@ -14,7 +14,7 @@ from unspool.codec.learned.backend import ANALYSIS_WINDOW, HYPER_WINDOW, Backend
 from unspool.codec.learned.checkpoint import Checkpoint
 from unspool.codec.learned.planning.plan import Tiles, as_table
 from unspool.codec.learned.refinement.refiner import Plane, Refiner
-from unspool.codec.learned.refinement.synthesis import Synthesis, UnknownGraphError
+from unspool.codec.learned.refinement.synthesis import SynthesisWithGradient, UnknownGraphError
 from unspool.common.devices import Array
 from unspool.common.errors import InputError
 
@@ -48,7 +48,7 @@ class Encoder:
             reason = f'with tune="{TUNES[setting.tune]}", which refining for squared error would undo'
         else:
             try:
-                synthesis = Synthesis(self._xp, self._checkpoint.synthesis_path)
+                synthesis = SynthesisWithGradient(self._xp, self._checkpoint.synthesis_path)
                 return Refiner(self._checkpoint, self._backend, synthesis, setting)
             except UnknownGraphError as error:
                 reason = f"with {self._checkpoint.folder}, because refining cannot follow its synthesis graph's {error}"

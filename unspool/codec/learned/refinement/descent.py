@@ -21,7 +21,7 @@ import numpy as np
 from unspool.codec.learned.entropy.model import LATENT_BOUND, SIGNED_CHANNELS
 from unspool.codec.learned.refinement.distortion import Distortion
 from unspool.codec.learned.refinement.layers import Pullback
-from unspool.codec.learned.refinement.rate import Expected, Prices, Rate
+from unspool.codec.learned.refinement.rate import Forecast, Prices, Rate
 from unspool.codec.learned.refinement.window import Window
 from unspool.common.devices import Array
 
@@ -112,7 +112,7 @@ class Descent:
             earlier, latents = latents, (symbols * steps + means).clip(-LATENT_BOUND, LATENT_BOUND)
         return latents, hyper
 
-    def _correct(self, expected: Expected, anchors: Array) -> tuple[Array | float, Pullback | None]:
+    def _correct(self, expected: Forecast, anchors: Array) -> tuple[Array | float, Pullback | None]:
         """Replace the second pass's levels, if there is one, and give the shifts of its means."""
         if not self._has_context:
             return 0.0, None

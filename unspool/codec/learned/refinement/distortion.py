@@ -6,7 +6,7 @@ import numpy as np
 
 from unspool.codec.format.bitstream import LATENT_PIXELS
 from unspool.codec.learned.refinement.layers import Grid, Pullback
-from unspool.codec.learned.refinement.synthesis import Synthesis
+from unspool.codec.learned.refinement.synthesis import SynthesisWithGradient
 from unspool.codec.learned.refinement.window import Window
 from unspool.common.devices import Array
 
@@ -25,7 +25,7 @@ class Distortion:
     def __init__(
         self,
         xp: ModuleType,
-        synthesis: Synthesis,
+        synthesis: SynthesisWithGradient,
         window: Window,
         pixels: Array,
         decoded: Array,

@@ -86,7 +86,7 @@ class _FloatLayer:
         return self._xp.floor(bounded), bounded == sums
 
 
-class Expected(NamedTuple):
+class Forecast(NamedTuple):
     """What the hyper-latents say about each of a window's latents."""
 
     features: Array
@@ -116,7 +116,7 @@ class Rate:
         factors = self._xp.exp2(gains[:, : self._entropy.latent_channels // CHANNELS_A_GAIN, None].astype(np.float32))
         return (factors * self.channel_steps.reshape(-1, CHANNELS_A_GAIN)).reshape(len(gains), -1)
 
-    def expect(self, window: Window, hyper: Array) -> tuple[Expected, Pullback]:
+    def expect(self, window: Window, hyper: Array) -> tuple[Forecast, Pullback]:
         """The pullback takes the gradient for the steps' natural logarithms."""
         xp, channels, (*hidden, last) = self._xp, self._entropy.latent_channels, self._layers
         features, grid, tape = hyper, window.cells, []
@@ -147,7 +147,7 @@ class Rate:
             return gradient
 
         later_features = features.take(window.in_cells[window.anchors :], 0)
-        return Expected(later_features, outputs[:, :channels], means, steps), backward
+        return Forecast(later_features, outputs[:, :channels], means, steps), backward
 
     def correct(self, window: Window, features: Array, anchors: Array) -> tuple[Array, Array, Pullback]:
         """The second pass's levels, and the shifts of its last channels' means in steps, from the first's symbols.

@@ -18,7 +18,7 @@ from unspool.codec.learned.planning.plan import Tiles, as_table
 from unspool.codec.learned.refinement.descent import Budget, Descent
 from unspool.codec.learned.refinement.distortion import Distortion
 from unspool.codec.learned.refinement.rate import Rate
-from unspool.codec.learned.refinement.synthesis import Synthesis
+from unspool.codec.learned.refinement.synthesis import SynthesisWithGradient
 from unspool.codec.learned.refinement.window import Window
 from unspool.common.devices import Array
 
@@ -38,7 +38,9 @@ class Plane(NamedTuple):
 
 
 class Refiner:
-    def __init__(self, checkpoint: Checkpoint, backend: Backend, synthesis: Synthesis, setting: Setting) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, backend: Backend, synthesis: SynthesisWithGradient, setting: Setting
+    ) -> None:
         self._checkpoint, self._backend, self._xp = checkpoint, backend, backend.xp
         self._synthesis, self._setting, self._rate = synthesis, setting, Rate(backend.xp, checkpoint, setting)
 

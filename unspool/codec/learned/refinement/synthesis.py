@@ -26,7 +26,7 @@ class _Step(NamedTuple):
     output: str
 
 
-class Synthesis:
+class SynthesisWithGradient:
     """Runs on one rectangle of latents, where the graph's `inside` is 1 everywhere and so drops out."""
 
     def __init__(self, xp: ModuleType, path: Path) -> None:
