@@ -26,7 +26,9 @@ from unspool_export.starting import from_weights, is_heavy, is_in_version_one
 
 ARCHITECTURE = "unspool-2"
 TRAINABLE = ("unspool-1", ARCHITECTURE)
-QUALITY_STEPS = {"psnr": [130, 6, -115, -258, -413, -572], "vision": [130, 10, -110, -250, -400, -560]}
+QUALITY_STEPS = {"psnr": [148, 24, -97, -242, -397, -560], "vision": [130, 10, -110, -250, -400, -560]}
+# Training rounds to the nearest symbol, and the encoder leans towards zero. Analysing for a finer step makes up for it.
+ANALYSIS_LEADS = {"psnr": 110, "vision": 0}
 CANVAS_ROWS = 1024
 ONE = 2**FIXED_POINT_BITS
 
@@ -160,6 +162,7 @@ def export(networks: Networks, histograms: Tensor, tunes: Sequence[str], folder:
         "analysis_halo": networks.analysis.halo,
         "canvas_rows": CANVAS_ROWS,
         "quality_steps": {tune: QUALITY_STEPS[tune] for tune in tunes},
+        "analysis_leads": {tune: ANALYSIS_LEADS[tune] for tune in tunes},
         "skipped_tables": tables.skippable(frequencies),
     }
     graphs = export_graphs(networks.analysis, networks.hyper_analysis, networks.synthesis, LATENT_CHANNELS)

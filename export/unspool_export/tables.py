@@ -16,8 +16,9 @@ TABLES = 64  # for the latents, and as many again for the hyper-latents
 LOWEST_LOG_SCALE = math.log(0.04)
 LOG_SCALE_SPACING = 0.125
 BINS_PER_STEP, LARGEST = 32, 400
-RATE_WEIGHT = 0.05  # How much squared error, in steps, rounding may add to save a bit.
-ROUNDING_COLUMNS = 6
+# How much squared error, in steps, rounding a magnitude of 0, 1, 2, ... down may add to save a bit.
+RATE_WEIGHTS = np.array([0.055, 0.025, 0.02, 0.02, 0.02, 0.02])
+ROUNDING_COLUMNS = len(RATE_WEIGHTS)
 PRIOR_SAMPLES = 300
 SKIPPED_CHANCE = 0.015  # A symbol that is less likely than this to be other than zero is not coded.
 
@@ -60,7 +61,7 @@ def fit(histograms: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
             mass[1:] /= 2
             if rounds_left and number < TABLES:
                 extra_bits = -np.diff(np.log2(mass[: ROUNDING_COLUMNS + 1]))
-                thresholds[:] = (0.5 + RATE_WEIGHT / 2 * extra_bits).clip(0.5, 0.95)
+                thresholds[:] = (0.5 + RATE_WEIGHTS / 2 * extra_bits).clip(0.5, 0.95)
         reach = min(LARGEST - 1, max(2, int(np.argmax(np.append(mass, 0) < 2.0**-PROBABILITY_BITS / 4))))
         signed = np.repeat(mass[: reach + 1], 2)[1:]
         tables.append(frequencies(np.append(signed, 2 * mass[reach + 1 :].sum())))

@@ -29,6 +29,7 @@ def test_the_checkpoint_does_what_the_pytorch_networks_do(monkeypatch, tune):
         bits = objective.gaussian_bits(coded.residual, coded.log_scale).sum().item()
     monkeypatch.setattr(codec.checkpoint, "rounding", np.full_like(codec.checkpoint.rounding, 0.5))
     monkeypatch.setattr(codec.checkpoint, "skipped_tables", 0)
+    monkeypatch.setattr(codec.checkpoint, "analysis_leads", [0, 0])
     data = codec.encode(image, 4, tune)
     assert psnr(image, codec.decode(data)) == pytest.approx(psnr(image, expected), abs=0.05)
     assert 0.75 * bits < 8 * len(data) < bits  # Noise costs more than rounding does.

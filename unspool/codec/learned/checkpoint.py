@@ -67,6 +67,10 @@ class Checkpoint:
         self.skipped_tables = int(settings["skipped_tables"]) if self.entropy.context else 0
         if not 0 <= self.skipped_tables < 256:
             raise ValueError("skipped_tables is outside 0 to 255")
+        # For each tuning, how much finer than the file's is the step that the analysis network is told:
+        self.analysis_leads = [int(settings.get("analysis_leads", {}).get(tune, 0)) for tune in TUNES]
+        if max(map(abs, self.analysis_leads)) > STEP_OCTAVE:
+            raise ValueError("an analysis lead is over an octave")
         if not decoder_only:
             _graph(self.analysis_path), _graph(self.hyper_analysis_path)
             self.rounding = np.load(folder / "rounding.npy", allow_pickle=False).astype(np.float32)

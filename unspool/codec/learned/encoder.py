@@ -82,6 +82,7 @@ class Encoder:
     def _analyse(self, image: Array, bands: range, ranges: np.ndarray, setting: Setting) -> Array:
         rows, columns = (-(-side // LATENT_PIXELS) for side in image.shape[:2])
         latents = self._xp.empty((rows, columns, self._checkpoint.latent_channels), np.float16)
+        setting = setting._replace(step=setting.step - self._checkpoint.analysis_leads[setting.tune])
         for down, kept_rows in _windows(rows, self._checkpoint.analysis_halo):
             for across, kept_columns in _windows(columns, self._checkpoint.analysis_halo):
                 found = self._backend.analyse(image, (_in_pixels(down), _in_pixels(across)), bands, ranges, setting)
