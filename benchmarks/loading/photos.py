@@ -1,6 +1,5 @@
-"""ImageNet-sized pictures for the loading and agreement benchmarks."""
+"""ImageNet-sized pictures for the loading benchmarks."""
 
-import argparse
 import io
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -17,12 +16,6 @@ SIZES = ((500, 375), (500, 333), (375, 500), (500, 375))  # ImageNet's commonest
 SOURCE_JPEG_QUALITY = 95
 
 
-def add_photo_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--photos", type=Path, nargs="+", default=[], help="folders (default: scikit-image's photos)")
-    parser.add_argument("--crops", type=int, default=500, help="how many distinct pictures to cut from them")
-    parser.add_argument("--quality", type=float, default=3, help="of the .nic files")
-
-
 def find_photos(folders: list[Path]) -> list[Path]:
     paths = [path for folder in folders for path in sorted(folder.rglob("*")) if has_image_extension(path.name)]
     if folders and not paths:
@@ -31,11 +24,7 @@ def find_photos(folders: list[Path]) -> list[Path]:
 
 
 def imagenet_sized(folders: list[Path], count: int) -> list[np.ndarray]:
-    return [picture for _, picture in crops_by_photo(folders, count)]
-
-
-def crops_by_photo(folders: list[Path], count: int) -> list[tuple[int, np.ndarray]]:
-    """Each picture with its photograph's number. It shows most of it, and is enlarged only if that is too small."""
+    """Each shows most of its photograph, and is enlarged only if that is too small."""
     paths = find_photos(folders)[:count]
 
     def cut(first: int) -> list[np.ndarray]:
@@ -45,7 +34,7 @@ def crops_by_photo(folders: list[Path], count: int) -> list[tuple[int, np.ndarra
         return [_view(photo, number) for number in range(first, count, len(paths))]
 
     with ThreadPoolExecutor(core_count()) as pool:
-        return [(photo, view) for photo, views in enumerate(pool.map(cut, range(len(paths)))) for view in views]
+        return [view for views in pool.map(cut, range(len(paths))) for view in views]
 
 
 def _view(photo: Image.Image, number: int) -> np.ndarray:
@@ -57,6 +46,6 @@ def _view(photo: Image.Image, number: int) -> np.ndarray:
     return np.array(photo.resize(size.tolist(), Image.Resampling.LANCZOS, (*corner, *(corner + extent))))
 
 
-def as_jpeg(picture: np.ndarray, quality: int = SOURCE_JPEG_QUALITY, *, optimize: bool = False) -> bytes:
-    Image.fromarray(picture).save(file := io.BytesIO(), "JPEG", quality=quality, optimize=optimize)
+def as_jpeg(picture: np.ndarray, quality: int = SOURCE_JPEG_QUALITY) -> bytes:
+    Image.fromarray(picture).save(file := io.BytesIO(), "JPEG", quality=quality)
     return file.getvalue()
