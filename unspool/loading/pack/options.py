@@ -7,7 +7,7 @@ from unspool.common.errors import InputError
 from unspool.loading.data.catalog import Location
 from unspool.loading.order.schedule import whole_number
 
-DEFAULT_QUALITY = 4.0  # for "vision": the lowest at which classifiers lose under one point
+DEFAULT_QUALITY = 5.0  # for "vision": classifiers lose about one point of top-1 at most
 PSNR_QUALITY = 3.0
 
 
