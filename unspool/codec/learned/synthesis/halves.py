@@ -1,7 +1,7 @@
 """The synthesis graph cut in two where it doubles its resolution. None of this needs a GPU.
 
-That step only moves each latent's channels to four finer places, but TensorRT takes three times as long over it as a
-plain copy does. So the halves become an engine each, and a kernel does the step between them.
+That step only moves each latent's channels to four finer places, but TensorRT-RTX spends a sixth of the graph's time
+on it. So the halves become an engine each, and a copy kernel does the step between them.
 """
 
 import copy
