@@ -46,6 +46,6 @@ def _view(photo: Image.Image, number: int) -> np.ndarray:
     return np.array(photo.resize(size.tolist(), Image.Resampling.LANCZOS, (*corner, *(corner + extent))))
 
 
-def as_jpeg(picture: np.ndarray, quality: int = SOURCE_JPEG_QUALITY) -> bytes:
-    Image.fromarray(picture).save(file := io.BytesIO(), "JPEG", quality=quality)
+def as_jpeg(picture: np.ndarray) -> bytes:
+    Image.fromarray(picture).save(file := io.BytesIO(), "JPEG", quality=SOURCE_JPEG_QUALITY)
     return file.getvalue()
