@@ -95,7 +95,8 @@ def _shifted(patches: np.ndarray, down: int, across: int) -> np.ndarray:
     return patches[:, 2 + down : patches.shape[1] + down, 2 + across : patches.shape[2] - 2 + across]
 
 
-@jit(fastmath=True, error_model="numpy")
+# Full fastmath divides approximately in vectors but exactly without, and the arrays' addresses choose between the two.
+@jit(fastmath={"reassoc", "contract"}, error_model="numpy")
 def _normal_equations(features: np.ndarray, start: int, spread: np.ndarray) -> np.ndarray:
     """The products of the features from `start` on with each other and with the target, which is the last of them.
 
