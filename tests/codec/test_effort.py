@@ -7,7 +7,7 @@ import onnx
 import pytest
 from PIL import Image, ImageDraw
 
-from tests.pictures import photograph, psnr
+from tests.pictures import largest_difference, photograph, psnr
 from unspool.codec.learned import encoder
 from unspool.codec.learned.backend import Setting
 from unspool.codec.learned.checkpoint import FIRST_RELEASE, load_checkpoint, shipped_checkpoint
@@ -56,17 +56,23 @@ def test_refining_follows_each_band_s_own_range(codec, bands):
     assert saved > 0.02 and abs(change) < 0.6
 
 
-@pytest.mark.parametrize("shape", [(1, 1), (5, 530), (530, 17)])
+@pytest.mark.parametrize("shape", [(5, 530), (530, 17)])
 def test_thin_images_are_refined(codec, shape):
     assert saving(codec, photograph(*shape), 2)[0] >= -0.01
 
 
+def test_one_pixel_is_refined(codec):
+    plain, refined = (codec.encode(photograph(1, 1), effort=effort) for effort in (1, 2))
+    assert len(refined) <= len(plain)
+    assert largest_difference(codec.decode(refined), codec.decode(plain)) <= 4
+
+
 def test_windows_leave_no_seams(codec, monkeypatch):
     monkeypatch.setattr(encoder, "TILE", 64)
-    image = photograph(140, 130)
-    together = saving(codec, image, 2)[0]
+    images = [photograph(140, 130, seed) for seed in range(3)]
+    together = np.mean([saving(codec, image, 2)[0] for image in images])
     monkeypatch.setattr(refiner, "WINDOW", 4)
-    assert saving(codec, image, 2)[0] > max(0.02, together - 0.015)
+    assert np.mean([saving(codec, image, 2)[0] for image in images]) > max(0.02, together - 0.015)
 
 
 @pytest.mark.parametrize("factor", [0.5, np.nan])
