@@ -49,10 +49,10 @@ class Classifier:
     def __init__(self, name: str, device: str) -> None:
         self.name = name
         self._device = torch.device("cuda" if device == "gpu" and torch.cuda.is_available() else "cpu")
-        folder = _find(name)
+        source, config = _find(name)
         try:
-            is_timm = "architecture" in json.loads((folder / "config.json").read_bytes())
-            network, self.framing, self._logits = (_from_timm if is_timm else _from_transformers)(folder)
+            is_timm = "architecture" in json.loads(config.read_bytes())
+            network, self.framing, self._logits = (_from_timm if is_timm else _from_transformers)(source)
         except (InputError, SetupError):
             raise
         except Exception as error:  # Each library, and each of their readers, has its own errors.
@@ -77,15 +77,16 @@ class Classifier:
 _Loaded = tuple[Any, Framing, Callable[[Any], Tensor]]
 
 
-def _find(name: str) -> Path:
+def _find(name: str) -> tuple[Path | str, Path]:
+    """A folder or a repository on the Hub, and its config. Each library then fetches only the files that it needs."""
     if (folder := Path(name).expanduser()).is_dir():
-        return folder
+        return folder, folder / "config.json"
     import huggingface_hub
     import timm
 
     try:
         repository = name if "/" in name else timm.models.get_pretrained_cfg_value(name, "hf_hub_id") or name
-        return Path(huggingface_hub.snapshot_download(repository, allow_patterns=["*.json", "model*.safetensors"]))
+        return repository, Path(huggingface_hub.hf_hub_download(repository, "config.json"))
     except Exception as error:
         raise InputError(
             f"The classifier {name} is not a folder, and could not be downloaded ({type(error).__name__}). "
@@ -93,10 +94,10 @@ def _find(name: str) -> Path:
         ) from error
 
 
-def _from_timm(folder: Path) -> _Loaded:
+def _from_timm(source: Path | str) -> _Loaded:
     import timm
 
-    network = timm.create_model(f"local-dir:{folder}", pretrained=True)
+    network = timm.create_model(f"{'local-dir' if isinstance(source, Path) else 'hf-hub'}:{source}", pretrained=True)
     settings = timm.data.resolve_model_data_config(network)
     bands, height, width = settings["input_size"]
     resize: Any = tuple(int(side / settings["crop_pct"]) for side in (height, width))
@@ -109,17 +110,17 @@ def _from_timm(folder: Path) -> _Loaded:
     return network, framing, lambda output: output
 
 
-def _from_transformers(folder: Path) -> _Loaded:
+def _from_transformers(source: Path | str) -> _Loaded:
     if importlib.util.find_spec("transformers") is None:
-        raise SetupError(f"{folder} is a Transformers model. Run: pip install transformers")
+        raise SetupError(f"{source} is a Transformers model. Run: pip install transformers")
     import transformers
 
     network, report = transformers.AutoModelForImageClassification.from_pretrained(
-        folder, output_loading_info=True, trust_remote_code=False
+        source, output_loading_info=True, trust_remote_code=False
     )
     if report["missing_keys"]:
         raise ValueError(f"it has no weights for {min(report['missing_keys'])}, so it would answer at random")
-    processor = transformers.AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
+    processor = transformers.AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
     size, shorter = processor.size, processor.size.get("shortest_edge")
     resize = shorter or (size["height"], size["width"])
     crop = (shorter, shorter) if shorter else resize
