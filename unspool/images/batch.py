@@ -230,9 +230,7 @@ def _decode_exact_files(
 ) -> list[_Reading]:
     """Decode those that need no resizing straight into the result, where the device can, and return the others."""
     exact = [reading for reading in readings if reading.files.is_exact and reading.is_only_decoded]
-    mean, deviation = normalization.astype(float)
-    whites = [reading.files.terms(white_level)[2] for reading in exact]
-    terms = [np.array([1 / (white * deviation), -mean / deviation]).T for white in whites]
+    terms = [np.array([reading.files.terms(white_level)[2], *normalization]).T for reading in exact]
     wanted, targets = [(each.files, each.region) for each in exact], [result[each.files.first] for each in exact]
     if exact and decode_exactly_into(wanted, targets, terms, device, codec):
         return [reading for reading in readings if not (reading.files.is_exact and reading.is_only_decoded)]

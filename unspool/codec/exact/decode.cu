@@ -32,13 +32,19 @@ __device__ unsigned warp_crc32(const unsigned char *bytes, long long length) {
   return crc;
 }
 
+// Rounds as a division does, given the rounded reciprocal (Brisebarre, Muller and Raina, 2004), in fewer instructions.
+__device__ inline float divided(float value, const float *divisor) {
+  const float reciprocal = __ldg(divisor + 1), quotient = value * reciprocal;
+  return fmaf(fmaf(-quotient, __ldg(divisor), value), reciprocal, quotient);
+}
+
 // `row` and `column` are the tile's own, and may lie outside the region.
 __device__ void write_sample(const ExactTile &tile, int band, int row, int column, int sample) {
   const long long y = tile.top + row, x = tile.left + column;
   if (y < 0 || y >= tile.height || x < 0 || x >= tile.width) return;
   if (tile.terms) {
-    const float *terms = (const float *)tile.terms + 2 * band;
-    ((float *)tile.image)[(band * tile.height + y) * tile.width + x] = sample * __ldg(terms) + __ldg(terms + 1);
+    const float *terms = (const float *)tile.terms + 5 * band;
+    ((float *)tile.image)[(band * tile.height + y) * tile.width + x] = divided(divided(sample, terms) - __ldg(terms + 2), terms + 3);
   } else {
     const long long place = (y * tile.width + x) * tile.bands + band;
     if (tile.sample_bytes == 2) ((unsigned short *)tile.image)[place] = sample;

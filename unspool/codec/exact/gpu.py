@@ -81,9 +81,13 @@ class GpuCoder:
         return images
 
     def decode_into(self, plan: ExactPlan, targets: Sequence[cupy.ndarray], terms: Sequence[np.ndarray]) -> None:
-        """Write each image to a contiguous float32 C,H,W target, with `terms` of [bands, (gain, offset)]."""
-        pairs = zip(targets, terms, strict=True)
-        destinations = [OutputPlace(_address(target), own.astype(np.float32).tobytes()) for target, own in pairs]
+        """Write each image to a contiguous float32 C,H,W target, with `terms` of [bands, (white, mean, std)]."""
+        destinations = []
+        for target, own in zip(targets, terms, strict=True):
+            white, mean, std = own.astype(np.float32).T
+            destinations.append(
+                OutputPlace(_address(target), np.stack([white, 1 / white, mean, std, 1 / std], 1).tobytes())
+            )
         self._pump(self._decodings(cut_into_loads(plan, destinations)))
 
     def _decodings(self, loads: Iterator[Load]) -> Iterator[_Transfer]:
