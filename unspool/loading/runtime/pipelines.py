@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
+from itertools import zip_longest
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -29,6 +30,8 @@ from unspool.loading.runtime.preparation import (
     PreparedBatch,
     crops_while_decoding,
 )
+from unspool.loading.transforms.colour import Rescale
+from unspool.loading.transforms.geometry import Flip
 from unspool.loading.transforms.operations import DaliOperation, TensorOperation, beside, rows_of
 from unspool.loading.transforms.views import Decisions, View
 
@@ -153,12 +156,17 @@ class Pipelines:
         return pipeline
 
     def _apply(self, images: DataNode, view: int, numbers: tuple[int, ...]) -> DataNode:
-        operation = None
-        for number in numbers:
-            operation = self._views[view].operations[number]
+        operations, extra = [self._views[view].operations[number] for number in numbers], {}
+        for number, operation, following in zip_longest(numbers, operations, operations[1:]):
             assert isinstance(operation, DaliOperation)
-            images = operation.apply(images, partial(_parameter, view, number))
-        return images if getattr(operation, "is_last", False) else fn.transpose(images, perm=(2, 0, 1))
+            feed = partial(_parameter, view, number)
+            if isinstance(operation, Flip) and operation.horizontal and isinstance(following, Rescale):
+                extra = {"mirror": feed("flip")}  # DALI's own flip launches a kernel for each image.
+            else:
+                images, extra = operation.apply(images, feed, **extra), {}
+        return (
+            images if operations and getattr(operations[-1], "is_last", False) else fn.transpose(images, perm=(2, 0, 1))
+        )
 
     def _decode_files(self, files: DataNode) -> DataNode:
         options: dict[str, Any] = {"adjust_orientation": False, "jpeg_fancy_upsampling": True}

@@ -82,9 +82,10 @@ class Rescale(DaliOperation):
     half_precision: bool = False
     is_last: bool = False  # in which case it also gives C,H,W
 
-    def apply(self, images: DataNode, feed: Feed) -> DataNode:
+    def apply(self, images: DataNode, feed: Feed, mirror: DataNode | int = 0) -> DataNode:
         return fn.crop_mirror_normalize(
             images,
+            mirror=mirror,
             mean=(-self.shift / self.scale).tolist(),
             std=(1 / self.scale).tolist(),
             dtype=DALIDataType.FLOAT16 if self.half_precision else DALIDataType.FLOAT,
