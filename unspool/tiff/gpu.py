@@ -52,8 +52,9 @@ def run_on_gpu(tasks: Sequence[Task]) -> None:
     most = MAX_WORKERS if any(each.tasks[0].needs_colouring for each in uploads) else MAX_STREAMS
     count = max(1, min(most, len(uploads), SCRATCH_BYTES // (sample_bytes + packed_bytes)))
     needed = count * (sample_bytes + packed_bytes)
-    # Large calls all ask for the same size, so that CuPy's pool keeps one scratch block rather than one of each size.
-    scratch = cupy.empty(max(needed, SCRATCH_BYTES) if needed > SCRATCH_BYTES // 8 else needed, np.uint8)
+    # Large calls ask for one of two sizes, so that CuPy's pool does not keep a scratch block of each size.
+    usual = SCRATCH_BYTES * 5 // 8 if needed <= SCRATCH_BYTES * 5 // 8 else SCRATCH_BYTES
+    scratch = cupy.empty(max(needed, usual) if needed > SCRATCH_BYTES // 8 else needed, np.uint8)
     streams = [
         _Stream(cupy.cuda.Stream(non_blocking=True), part[:sample_bytes], part[sample_bytes:])
         for part in scratch[:needed].reshape(count, -1)
