@@ -138,7 +138,7 @@ class ContextNetwork(nn.Module):
 class Synthesis(nn.Module):
     """Shaped by TensorRT's profile, where a concatenation or a fine 1x1 layer costs over half as much as a 3x3 one.
 
-    Its 1x1 convolutions have no bias, so they keep the gutter at zero without a mask.
+    Its stem has no bias, so it keeps the gutter at zero without a mask. The codec cuts the graph at the two masks.
     """
 
     halo = 2  # In latents: how far a pixel's latents reach.
@@ -147,7 +147,7 @@ class Synthesis(nn.Module):
         super().__init__()
         self.stem = conv(LATENT_CHANNELS, WIDE, 1, bias=False)
         self.coarse = conv(WIDE, WIDE, 3, gain=2.0)
-        self.mix = conv(WIDE, LATENT_CHANNELS, 1, gain=0.02, bias=False)
+        self.mix = conv(WIDE, 4 * NARROW, 1, gain=0.02, bias=False)
         self.up = conv(LATENT_CHANNELS, 4 * NARROW, 1, gain=0.0, bias=False)
         self.fine = conv(NARROW, NARROW, 3)
         self.fine_gain = per_channel(NARROW, 0.02)
@@ -155,8 +155,9 @@ class Synthesis(nn.Module):
 
     def forward(self, latents: Tensor, inside: Tensor | None = None) -> Tensor:
         change = self.mix(functional.silu(self.coarse(self.stem(latents))))
-        features = unfold(self.up(masked(latents + change, inside)), 2)
-        features = masked(features + functional.silu(self.fine(features)) * self.fine_gain, doubled(inside))
+        inside_fine = doubled(inside)
+        features = masked(unfold(self.up(latents) + change, 2), inside_fine)
+        features = masked(features + functional.silu(self.fine(features)) * self.fine_gain, inside_fine)
         return self.head(features) / PIXEL_GAIN
 
 

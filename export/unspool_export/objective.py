@@ -59,7 +59,7 @@ class Outcome(NamedTuple):
     decoded: Tensor
 
 
-def _emphasis(blocks: Tensor, borders: Borders) -> Tensor:
+def _emphasis(blocks: Tensor, borders: Borders, setting: Setting) -> Tensor:
     """A weight for each block. Convolutions see zeros past an image's edge, which shows most in a flat colour."""
     flat = (blocks[:, 3:] == blocks[:, :-3]).all(1, keepdim=True)
     counts = (2 * axis.inside.sum(1).view(-1, 1, 1, 1) for axis in borders)
@@ -67,7 +67,9 @@ def _emphasis(blocks: Tensor, borders: Borders) -> Tensor:
         torch.arange(side, device=blocks.device) % (count - 1) == 0
         for side, count in zip(blocks.shape[2:], counts, strict=True)
     )
-    return 1 + flat * (3 + 7 * (rows.mT | columns) + 100 * (rows.mT & columns))
+    # The feature loss does not mind a tinted corner, so there the error counts in full for either tuning.
+    discount = 1 + setting.vision * (VISION_ERROR_WEIGHT - 1)
+    return 1 + flat * (3 + (7 * (rows.mT | columns) + 100 * (rows.mT & columns)) / discount)
 
 
 def code(networks: Networks, blocks: Tensor, setting: Setting) -> Outcome:
@@ -81,7 +83,7 @@ def code(networks: Networks, blocks: Tensor, setting: Setting) -> Outcome:
     difference = decoded - blocks
     # The decoder clamps, so going past black or white is nearly free where the image is black or white.
     difference = torch.where((blocks.abs() >= 0.5) & (difference * blocks > 0), difference / 8, difference)
-    error = (difference.square() * _emphasis(blocks, borders)).mean((1, 2, 3))
+    error = (difference.square() * _emphasis(blocks, borders, setting)).mean((1, 2, 3))
     return Outcome(bits / (blocks[0].numel() / 3), error, decoded)
 
 

@@ -76,13 +76,13 @@ def _lighter_synthesis(old: Weights) -> Weights:
         old[f"{name}.weight"].flatten(1) for name in ("stem", "coarse.0.mix", "up", "fine.0.mix")
     )
     linear = up[:, WIDE:] + up[:, :WIDE] @ stem
-    mix = torch.linalg.pinv(linear, rtol=0.02) @ up[:, :WIDE] @ coarse_mix
+    mix = up[:, :WIDE] @ coarse_mix
     # Turn the fine features so that each hidden unit adds to one of them, as nearly as a rotation allows.
     left, _, right = torch.linalg.svd(fine_mix * fine_mix.norm(dim=0))
     basis = left @ right
     weights = {
         "stem.weight": old["stem.weight"],
-        "mix.weight": mix[..., None, None],
+        "mix.weight": (basis.T @ mix.view(4, NARROW, -1)).flatten(0, 1)[..., None, None],
         "up.weight": (basis.T @ linear.view(4, NARROW, -1)).flatten(0, 1)[..., None, None],
         "fine_gain": (basis * fine_mix).sum(0).view(-1, 1, 1),
         "coarse.weight": old["coarse.0.spatial.weight"],

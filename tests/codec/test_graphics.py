@@ -22,8 +22,7 @@ def test_flat_colour_stays_flat_across_tiles(codec, tune, colour):
     image = np.full((80, 600, 3), colour, np.uint8)
     error = np.abs(round_trip(codec, image, tune).astype(int) - image)
     assert error[16:-16, 16:-16].max() <= 4
-    assert error[8:-8].max() <= 8 and error[:, 8:-8].max() <= 8
-    assert error.max() <= {"psnr": 8, "vision": 12}[tune]  # The corner pixels are the worst.
+    assert error.max() <= 8  # The corner pixels are the worst.
 
 
 @pytest.mark.parametrize("shift", [0, 3])

@@ -76,7 +76,7 @@ def test_training_from_scratch_lowers_the_loss(export, photographs, tmp_path):
     state = runs.load_tensors(tmp_path / "a/training.pt")
     state["weights"]["synthesis.head.weight"] += 0.03 * torch.randn(192, 128, 3, 3)
     torch.save(state, tmp_path / "spoilt.pt")
-    export("train", photographs, tmp_path / "b", "--start", tmp_path / "spoilt.pt", "--steps", 12, *common)
+    export("train", photographs, tmp_path / "b", "--start", tmp_path / "spoilt.pt", "--steps", 30, *common)
     start, spoilt, trained = (loss(runs.load_state(tmp_path / name)[0]) for name in ("a", "spoilt.pt", "b"))
     assert start < trained < 0.99 * spoilt
 

@@ -31,7 +31,7 @@ def decode_into_tensors(
     targets: Sequence[Array],
     terms: Sequence[np.ndarray],
 ) -> None:
-    """Decode exact files straight to float32 C,H,W targets, as sample * gain + offset with [bands, 2] `terms`."""
+    """Decode exact files straight to float32 C,H,W targets, as (sample / white - mean) / std with those `terms`."""
     routed = next(plan_batch(codec.checkpoint, sources, regions, names, codec.device, pages=pages))
     shapes = dict(zip(routed.places, routed.plan.images, strict=True)) if isinstance(routed.plan, ExactPlan) else {}
     for place, (target, name) in enumerate(zip(targets, names, strict=True)):
@@ -50,6 +50,12 @@ class StagedCodec(Codec):
     def decode_planned(self, plans: Iterable[Routed]) -> list[Array]:
         """Decode what one call of `plan_batch` made for this checkpoint and device, in the order of its files."""
         return self._decode(plans)
+
+    def drop_encoder_buffers(self) -> None:
+        """They take 50 MB of a GPU, and the next call makes them again in milliseconds."""
+        if drop := getattr(self._backend, "drop_buffers", None):
+            with self._backend.active():
+                drop()
 
     def expand(self, sources: Sequence[Source], regions: Regions = None) -> tuple[Array, Array]:
         """The first half of decoding: the synthesis graph's `latents` and `inside`, on one canvas."""

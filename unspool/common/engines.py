@@ -123,8 +123,9 @@ class CapturedEngine:
 
     def __init__(self, engine: Runnable, shapes: dict[str, Shape]) -> None:
         self._engine = engine
-        self.inputs = {name: cupy.zeros(shape, np.float16) for name, shape in shapes.items()}
-        outputs, self._workspace = self._engine.allocate(shapes)
+        with cupy.cuda.using_allocator(None):  # The pool could cut them from large blocks, and then never free those.
+            self.inputs = {name: cupy.zeros(shape, np.float16) for name, shape in shapes.items()}
+            outputs, self._workspace = self._engine.allocate(shapes)
         [self.output] = outputs.values()
         self._engine.enqueue(self.inputs | outputs, self._workspace)
         cupy.cuda.get_current_stream().synchronize()

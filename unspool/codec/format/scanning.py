@@ -6,7 +6,8 @@ the files go through `parse`, which does.
 """
 
 import ctypes
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from unspool.common.addresses import bytes_at
 from unspool.common.errors import InputError
 from unspool.common.jit import jit
 from unspool.common.sources import changed
+from unspool.common.streaming_copy import streaming_copy
 
 MOST_KINDS = 32
 KIND, HEIGHT, WIDTH, _ADDRESS, _SIZE, _SETTINGS, _INDEX, _END, _FIRST_TILE, _COLUMNS = range(10)
@@ -42,9 +44,13 @@ class ScannedTiles:
         self._tiles = scan.tiles[scan.files[first + wanted[:, 0], _FIRST_TILE] + wanted[:, 1]]
         self.lengths = np.ascontiguousarray(self._tiles[:, 1])
 
-    def copy_into(self, room: np.ndarray) -> None:
+    def copy_into(self, room: np.ndarray) -> Callable[[], None]:
+        _join(self._tiles, room)
+        return functools.partial(self._check, room)
+
+    def _check(self, room: np.ndarray) -> None:
         """One checksum of the whole copy, made of the tiles' own, checks them all."""
-        if _join(self._tiles, room) != crc32(room):
+        if _joint_checksum(self._tiles) != crc32(room):
             for file, number in self._wanted.tolist():
                 parse(self._buffers[file], self._names[file]).tile(number)
             raise changed(f"A file from {self._names[0]} to {self._names[-1]}")
@@ -94,24 +100,26 @@ def _product(first: int, second: int) -> int:
 
 
 @jit
-def _join(tiles: np.ndarray, room: np.ndarray) -> int:
-    """Copy the tiles end to end, and return the checksum that this should have.
+def _join(tiles: np.ndarray, room: np.ndarray) -> None:
+    done = 0
+    for address, length, _ in tiles:
+        streaming_copy(room[done : done + length], bytes_at(address, length))
+        done += length
 
-    Appending n bytes multiplies a CRC by x to the 8n, and adds their own.
-    """
+
+@jit
+def _joint_checksum(tiles: np.ndarray) -> int:
+    """Appending n bytes multiplies a CRC by x to the 8n, and adds their own."""
     powers = np.empty(32, np.int64)
     powers[0] = 1 << 23  # x to the 8
     for bit in range(1, 32):
         powers[bit] = _product(powers[bit - 1], powers[bit - 1])
-    crc = done = np.int64(0)
-    for address, length, checksum in tiles:
-        source, target = bytes_at(address, length), room[done : done + length]
-        for place in range(len(target)):
-            target[place] = source[place]
+    crc = np.int64(0)
+    for _, length, checksum in tiles:
         for bit in range(32):
             if length >> bit & 1:
                 crc = _product(crc, powers[bit])
-        crc, done = crc ^ checksum, done + length
+        crc ^= checksum
     return int(crc)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from unspool.codec.learned.analysis.gpu import GpuAnalysis
 from unspool.codec.learned.backend import Decoded, Symbols, Synthesize
 from unspool.codec.learned.checkpoint import Checkpoint
-from unspool.codec.learned.entropy.gpu import GpuEntropyCoder, or_null, uploaded
+from unspool.codec.learned.entropy.gpu import GpuEntropyCoder, or_null, roomy, uploaded
 from unspool.codec.learned.kernels import launch
 from unspool.codec.learned.planning.canvas import Canvas, Sheet, pieces_between
 from unspool.codec.learned.planning.plan import CANVAS_COLUMNS, Plan
@@ -38,7 +38,7 @@ def _pieces_on(sheet: Sheet, plan: Plan) -> tuple[np.uintp, int]:
 
 class GpuBackend(GpuAnalysis, GpuEntropyCoder):
     xp = cupy
-    tiles_at_once = 48
+    tiles_at_once = 64
 
     def __init__(self, checkpoint: Checkpoint, synthesize: Synthesize | None) -> None:
         GpuAnalysis.__init__(self, checkpoint)
@@ -144,10 +144,9 @@ class GpuBackend(GpuAnalysis, GpuEntropyCoder):
             while len(drawn) > 1:
                 drawn[0][1].synchronize()
                 drawn.popleft()[0].plan.uploaded = None
-            self._entropy_streams.reverse()
-            with self._entropy_streams[0] as stream:
+            with self._entropy_streams[number % 2] as stream:
                 symbols = self.decode_tiles(plan)
-            pending.append(_Started(plan, symbols, stream.record(), cupy.empty(plan.output_size, np.uint8)))
+            pending.append(_Started(plan, symbols, stream.record(), roomy((plan.output_size,), np.uint8)))
             faults.append((symbols.faults, plan))
             outputs.append((plan, pending[-1].output))
             for sheet in canvas.sheets(heights, final=plan.ends_batch):

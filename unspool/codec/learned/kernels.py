@@ -8,7 +8,7 @@ from unspool.codec.learned.planning.plan import Piece, Tile
 from unspool.common.kernels import Kernels, c_constants, c_struct
 
 LAYER_POSITIONS, LAYER_THREADS = 128, 256  # of one block of scales.cu
-DECODE_THREADS, ENCODE_THREADS = 128, 512
+DECODE_THREADS, ENCODE_THREADS = 64, 512
 
 KERNELS = Kernels(
     Path(__file__).parent,

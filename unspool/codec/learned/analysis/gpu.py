@@ -11,22 +11,28 @@ from unspool.codec.format.bitstream import CELL_LATENTS, STEP_OCTAVE
 from unspool.codec.learned.backend import ANALYSIS_WINDOW, HYPER_WINDOW, Setting
 from unspool.codec.learned.checkpoint import Checkpoint
 from unspool.codec.learned.kernels import launch
-from unspool.common.engines import CapturedEngine, fixed_shape_engine
+from unspool.common.engines import CapturedEngine, Engine, fixed_shape_engine
 from unspool.common.runtimes import Shape
 
 
 class GpuAnalysis:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
+        self._engine = functools.cache(_encoder_engine)
         self._unused = cupy.empty(1, np.float16)  # for an input that these graphs do not have
 
     @functools.cached_property
     def _analysis(self) -> CapturedEngine:
-        return _encoder_engine(self._checkpoint.analysis_path, ANALYSIS_WINDOW, 2, 192)
+        return CapturedEngine(*self._engine(self._checkpoint.analysis_path, ANALYSIS_WINDOW, 2, 192))
 
     @functools.cached_property
     def _hyper_analysis(self) -> CapturedEngine:
-        return _encoder_engine(self._checkpoint.hyper_analysis_path, HYPER_WINDOW, 1, self._checkpoint.latent_channels)
+        path, channels = self._checkpoint.hyper_analysis_path, self._checkpoint.latent_channels
+        return CapturedEngine(*self._engine(path, HYPER_WINDOW, 1, channels))
+
+    def drop_buffers(self) -> None:
+        for name in ("_analysis", "_hyper_analysis"):
+            vars(self).pop(name, None)
 
     def _inputs(self, engine: CapturedEngine, setting: Setting) -> tuple[object, ...]:
         """The last arguments of the kernels in windows.cu."""
@@ -54,10 +60,10 @@ class GpuAnalysis:
         return cells.copy().reshape(-1, cells.shape[2])
 
 
-def _encoder_engine(path: Path, window: int, size: int, channels: int) -> CapturedEngine:
+def _encoder_engine(path: Path, window: int, size: int, channels: int) -> tuple[Engine, dict[str, Shape]]:
     """For features with `size` rows a latent."""
     features = (1, size * window, size * window, channels)
     shapes: dict[str, Shape] = {"features": features, "inside": (1, window, window, 1), "log_step": (1, 1, 1, 1)}
     if any(tensor.name == "vision" for tensor in onnx.load(path, load_external_data=False).graph.input):
         shapes["vision"] = (1, 1, 1, 1)
-    return CapturedEngine(fixed_shape_engine(path.read_bytes(), shapes), shapes)
+    return fixed_shape_engine(path.read_bytes(), shapes), shapes

@@ -1,6 +1,9 @@
 """Entropy coding on the GPU: the integer networks and rANS."""
 
+import functools
 import itertools
+import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import cupy
@@ -12,13 +15,21 @@ from unspool.codec.learned.backend import Prediction, Quantized, Symbols
 from unspool.codec.learned.checkpoint import Checkpoint
 from unspool.codec.learned.entropy.buckets import bucket_arrays
 from unspool.codec.learned.entropy.model import GAINS, Layer
-from unspool.codec.learned.kernels import DECODE_THREADS, ENCODE_THREADS, LAYER_POSITIONS, LAYER_THREADS, launch
+from unspool.codec.learned.kernels import (
+    DECODE_THREADS,
+    ENCODE_THREADS,
+    KERNELS,
+    LAYER_POSITIONS,
+    LAYER_THREADS,
+    launch,
+)
 from unspool.codec.learned.planning.plan import Plan, Tiles
 from unspool.common.devices import Array
 
 READ_PAST = 256  # The rANS kernels read a tile's states before they check its length, and its bytes 16 at a time.
 SECOND_PASS_DENSITY = 3  # A layer runs at 2^density positions of each cell.
 FILLING_BLOCKS = 1024  # With fewer blocks than this, a layer's outputs are shared out among more.
+DECODING_SHARED_BYTES = 96 * 2**10  # of a multiprocessor. The rest is the cache that holds the buckets.
 NULL = np.uintp(0)
 
 
@@ -36,6 +47,7 @@ class PlanOnGpu(NamedTuple):
     pieces: np.uintp
     coded: np.uintp
     memory: object
+    check: Callable[[], None]  # of the coded bytes
 
 
 def uploaded(plan: Plan) -> PlanOnGpu:
@@ -46,9 +58,9 @@ def uploaded(plan: Plan) -> PlanOnGpu:
         pinned, on_gpu = cupy.cuda.alloc_pinned_memory(size), cupy.cuda.alloc(size + READ_PAST)
         room = np.frombuffer(pinned, np.uint8, size)
         room.data[: starts[1]], room.data[starts[1] : starts[2]] = tables
-        plan.coded.copy_into(room[starts[2] :])
+        check = plan.coded.copy_into(room[starts[2] :])
         on_gpu.copy_from_host_async(pinned.ptr, size)
-        plan.uploaded = PlanOnGpu._make([*(np.uintp(on_gpu.ptr + start) for start in starts), (pinned, on_gpu)])
+        plan.uploaded = PlanOnGpu._make([*(np.uintp(on_gpu.ptr + start) for start in starts), (pinned, on_gpu), check])
     return plan.uploaded
 
 
@@ -59,6 +71,13 @@ class _Cells(NamedTuple):
     tiles: Array  # their table
     owners: cupy.ndarray  # each cell's tile
     hyper_tables: cupy.ndarray  # each hyper-latent's probability table
+
+
+def roomy(shape: tuple[int, ...], dtype: type) -> cupy.ndarray:
+    """An empty array. Large ones take one of a few sizes, or the pool would gain a block for each larger batch."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    unit = 1 << size.bit_length() - 3 if 2**20 < size < 2**28 else 1
+    return cupy.ndarray(shape, dtype, cupy.cuda.alloc(-(-size // unit) * unit))
 
 
 def or_null(array: cupy.ndarray | None) -> Array:
@@ -114,13 +133,13 @@ class GpuEntropyCoder:
         density, (*hidden, last) = 0, self._entropy.layers
         for number, layer in enumerate(hidden):
             width, finer = len(layer.weight) // layer.upsample**2, density + 2 * (layer.upsample - 1)
-            results = cupy.empty((cells.number << finer, width), np.uint8)
+            results = roomy((cells.number << finer, width), np.uint8)
             kernel = "hidden_layer" if number else "first_layer"
             self._run_layer(kernel, layer, cells, density, features, layer.upsample, results, width)
             features, density = results, finer
-        tables = cupy.empty((tiles.latents, self._entropy.latent_channels), np.int16)
-        means = cupy.empty((tiles.latents, self._entropy.mean_channels), np.float16)
-        gains = self._entropy.context and cupy.empty((tiles.latents, GAINS), np.float16)
+        tables = roomy((tiles.latents, self._entropy.latent_channels), np.int16)
+        means = roomy((tiles.latents, self._entropy.mean_channels), np.float16)
+        gains = self._entropy.context and roomy((tiles.latents, GAINS), np.float16)
         prediction = Prediction(tables, means, gains, (cells, features))
         self._run_layer("last_layer", last, cells, density, features, *self._last_arguments(prediction))
         return prediction
@@ -132,7 +151,7 @@ class GpuEntropyCoder:
         assert self._entropy.context
         (hidden, head, _), (cells, features) = self._entropy.context, prediction.context
         channels, width = symbols.shape[1], head.weight.shape[3]
-        rows = cupy.empty((cells.number << SECOND_PASS_DENSITY, width), np.uint8)
+        rows = roomy((cells.number << SECOND_PASS_DENSITY, width), np.uint8)
         launch(
             "context_rows", (cells.number,), (channels // 16, 1 << SECOND_PASS_DENSITY), cells.tiles, cells.owners,
             len(rows), features, features.shape[1], symbols, channels, self._activity, rows, width,
@@ -175,8 +194,15 @@ class GpuEntropyCoder:
         heads = coded[:, : int(lengths.max())].get()
         return [head[:length].tobytes() for head, length in zip(heads, lengths, strict=True)]
 
+    @functools.cached_property
+    def _decode_latents(self) -> str:
+        """The kernel's name, once the driver has been told how much cache it needs."""
+        most = cupy.cuda.Device().attributes["MaxSharedMemoryPerMultiprocessor"]
+        KERNELS.load("decode_latents").preferred_shared_memory_carveout = min(100, 100 * DECODING_SHARED_BYTES // most)
+        return "decode_latents"
+
     def decode_tiles(self, plan: Plan) -> Symbols:
-        table, _, coded, _ = uploaded(plan)
+        table, _, coded, _, check = uploaded(plan)
         entropy, cells, count = self._entropy, self._cells(plan.tiles, table), len(plan.tiles)
         hyper, resume = cupy.empty((cells.number, entropy.hyper_channels), np.int8), cupy.empty((count, 33), np.uint32)
         shared = (table, coded, *self._buckets, *self._tables, len(entropy.tables.shortcuts), resume)
@@ -188,7 +214,8 @@ class GpuEntropyCoder:
             if parity == 1:
                 self.predict_second_pass(plan.tiles, prediction, prediction.tables)
             launch(
-                "decode_latents", (count,), (DECODE_THREADS,), *shared, parity, entropy.latent_channels,
+                self._decode_latents, (count,), (DECODE_THREADS,), *shared, parity, entropy.latent_channels,
                 prediction.tables, np.uintp(faults.ptr),
             )  # fmt: skip
+        check()  # Only now, while the GPU works: the kernels are safe on any bytes.
         return Symbols(*prediction[:3], np.frombuffer(faults, np.uint8, count))

@@ -22,7 +22,8 @@ CHANNELS_A_GAIN, GAINS, GAIN_BOUND = 8, 64, 4.0  # A gain is log2 of a factor on
 SIGNED_CHANNELS, SIGNED_FACTOR = 64, 4  # The context network sees the last channels' symbols, and the others' sizes.
 ALL_LATENTS = -1  # The one pass of a checkpoint with no context network. Otherwise a pass is a parity: 0, then 1.
 PREFIX_BYTES = 3  # With two passes, a tile starts with each one's first coded table, and its number of lanes.
-LARGEST_SKIPPED = 2.5  # In steps. The encoder skips no table that holds a larger value.
+# In steps. The encoder skips no table that holds a larger value. Coding a table for less would cost more than it mends.
+LARGEST_SKIPPED = 4.5
 
 
 class Layer(NamedTuple):

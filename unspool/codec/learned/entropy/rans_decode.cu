@@ -24,44 +24,59 @@ struct Lookup {
   int idle_table;  // Its one symbol is certain, so it leaves a state as it is, and that symbol is its own number.
 };
 
-// One symbol for each of the warp's lanes. `cursor` is a place in `bytes`.
-__device__ inline short decode_step(const Lookup& lookup, const u8* bytes, u32 before, int table, int2 scale, u32& state, u32& cursor) {
-  const float above = __int_as_float(0x4b000000 | (~state & 0xffff)) - 8388607.0f;  // 2^16 - slot, converted sooner
-  const uint4 bucket = __ldg(lookup.buckets + (scale.x + (__float_as_int(above) >> scale.y)));
-  const u32 slot = state & 0xffff, high = state >> 16, start = cursor;
-  const bool second = slot - bucket.x >= bucket.y;
-  const u32 frequency = second ? bucket.z : bucket.y, rest = slot - bucket.x - (second ? bucket.y : 0);
-  short symbol = second ? bucket.w >> 16 : bucket.w;
+// The warp's lanes, and their place in the stream.
+struct Lanes {
+  const u8* bytes;
+  u32 before, state, cursor;  // `before` has a bit for each earlier lane.
 
   // Takes this lane's bytes, which follow `skipped` more than the earlier lanes take here, and returns where they end.
-  auto refill = [&](u32 shrunk, u32 skipped) {
+  __device__ u32 refill(u32 shrunk, u32 skipped) {
     const bool one = shrunk < LOWEST_STATE, two = shrunk < (LOWEST_STATE >> 8);
     const u32 ones = __ballot_sync(WARP, one), twos = __ballot_sync(WARP, two);
-    const u32 at = start + skipped + __popc(ones & before) + __popc(twos & before);
-    state = __funnelshift_l(bytes[at] << 24 | bytes[at + 1] << 16, shrunk, two ? 16 : one ? 8 : 0);
-    cursor = start + __popc(ones) + __popc(twos);
+    const u32 at = cursor + skipped + __popc(ones & before) + __popc(twos & before);
+    state = __funnelshift_l(__byte_perm(bytes[at], bytes[at + 1], 0x0400), shrunk, two ? 16 : one ? 8 : 0);
+    cursor += __popc(ones) + __popc(twos);
     return at + one + two;
-  };
-  // Going ahead as if every lane had found its symbol hides the wait for the vote.
-  u32 shrunk = frequency * high + rest;
-  refill(shrunk, 0);
-  if (__builtin_expect(__any_sync(WARP, rest >= frequency), 0)) {
+  }
+
+  // One symbol for each lane. Returns whether this lane's bucket held it. Unless all did, nothing of use is left.
+  __device__ bool step(const uint4* buckets, int2 scale, short& symbol, u32& shrunk) {
+    const float above = __int_as_float(0x4b00ffff ^ state & 0xffff) - 8388607.0f;  // 2^16 - slot, converted sooner
+    const uint4 bucket = __ldg(buckets + (u32)(scale.x + (__float_as_int(above) >> scale.y)));
+    const u32 high = state >> 16, past = (state & 0xffff) - bucket.x;
+    const bool second = past >= bucket.y;
+    symbol = second ? bucket.w >> 16 : bucket.w;
+    shrunk = second ? bucket.z * high + (past - bucket.y) : bucket.y * high + past;
+    refill(shrunk, 0);
+    return past < bucket.y + bucket.z;
+  }
+
+  // The same for any symbols: those that no bucket holds are searched for.
+  __device__ short careful_step(const Lookup& lookup, int table) {
+    Lanes ahead = *this;
+    short symbol;
+    u32 shrunk;
+    const bool found = ahead.step(lookup.buckets, __ldg(lookup.scales + table), symbol, shrunk);
+    if (__all_sync(WARP, found)) return *this = ahead, symbol;
     bool escape = false;
-    if (rest >= frequency) {
+    if (!found) {
+      const u32 slot = state & 0xffff;
       const int first = lookup.starts[table];
       int place = lookup.shortcuts[table << 8 | slot >> 8];
       u32 entry = lookup.entries[first + place];
       while (slot - (entry & 0xffff) >= entry >> 16) entry = lookup.entries[first + ++place];
-      shrunk = (entry >> 16) * high + slot - (entry & 0xffff);
+      shrunk = (entry >> 16) * (state >> 16) + slot - (entry & 0xffff);
       symbol = place & 1 ? (place + 1) >> 1 : -(place >> 1);
       escape = first + place + 1 == lookup.starts[table + 1];
     }
     const u32 escapes = __ballot_sync(WARP, escape), at = refill(shrunk, 2 * __popc(escapes & before));
-    if (escape) symbol = bytes[at] | bytes[at + 1] << 8;
     cursor += 2 * __popc(escapes);
+    return escape ? bytes[at] | bytes[at + 1] << 8 : symbol;
   }
-  return symbol;
-}
+};
+
+// Steps are taken this many at a time with no branch between them, and taken again with care if any missed.
+constexpr int RUN = 4;
 
 // Between kernels, a tile keeps its lanes' states and then its cursor in this many words of `resume`.
 constexpr int RESUME = 33;
@@ -71,9 +86,9 @@ constexpr int RESUME = 33;
 template <typename Store>
 __device__ inline int decode_pass(const Lookup& lookup, const Tile& tile, const u8* coded, int lanes, const Pass& pass, const short* tables,
                                   int channels, int first_coded_table, u32 state, u32 cursor, u32* resume, Store store) {
-  constexpr int MOST = DECODE_THREADS * GROUP, AHEAD = 3 * 32;
+  constexpr int MOST = DECODE_THREADS * GROUP, AHEAD = 2 * RUN * 32;
   __shared__ short list[MOST + AHEAD + 1];  // Idle tables follow the listed ones, and lanes that a tile lacks use the last.
-  __shared__ uint4 fetched[MOST / 4 + 2];   // A symbol takes at most four bytes, so no stream reads past these.
+  __shared__ uint4 fetched[MOST / 4 + 4 * RUN + 2];  // A symbol takes at most four bytes, and a run that missed a few more.
   __shared__ u32 shared_cursor;
   const int lane = threadIdx.x & 31;
   const u32 length = tile.length;
@@ -96,28 +111,40 @@ __device__ inline int decode_pass(const Lookup& lookup, const Tile& tile, const 
 #pragma unroll
     for (int n = 0; n < GROUP; ++n)
       if (listed >> n & 1) *at++ = half_of(group.words, n);
-    if (threadIdx.x < AHEAD) list[count + threadIdx.x] = lookup.idle_table;
+    for (int n = threadIdx.x; n < AHEAD; n += DECODE_THREADS) list[count + n] = lookup.idle_table;
     group.load(tables, pass, channels, first + DECODE_THREADS + threadIdx.x);
     wait_for_copies<0>();
     __syncthreads();
 
     if (decodes) {
-      const u32 stride = kept(lane < lanes ? lanes : 0), before = kept((1u << lane) - 1);
-      short* own = list + (lane < lanes ? lane : MOST + AHEAD);
-      u32 used = lead;
-      // Tables are looked up ahead, since they do not depend on the state.
-      int table = own[0], coming = own[stride];
-      int2 scale = __ldg(lookup.scales + table);
-#pragma unroll 2
-      for (int left = count; left > 0; left -= lanes, own += stride) {
-        const int2 coming_scale = __ldg(lookup.scales + coming);
-        const int later = own[2 * stride];
-        *own = decode_step(lookup, (const u8*)fetched, before, table, scale, state, used);
-        table = coming, scale = coming_scale, coming = later;
+      const u32 stride = kept(lane < lanes ? lanes : 0);
+      u32 own = lane < lanes ? lane : MOST + AHEAD;
+      Lanes warp{(const u8*)fetched, kept((1u << lane) - 1), state, lead};
+      // Tables are looked up a run ahead, since they do not depend on the state.
+      int2 scales[RUN], coming[RUN];
+#pragma unroll
+      for (int n = 0; n < RUN; ++n) coming[n] = __ldg(lookup.scales + list[own + n * stride]);
+      for (int left = count; left > 0; left -= RUN * lanes, own += RUN * stride) {
+#pragma unroll
+        for (int n = 0; n < RUN; ++n) scales[n] = coming[n], coming[n] = __ldg(lookup.scales + list[own + (RUN + n) * stride]);
+        Lanes ahead = warp;
+        short symbols[RUN];
+        u32 shrunk;
+        bool found = true;
+#pragma unroll
+        for (int n = 0; n < RUN; ++n) found &= ahead.step(lookup.buckets, scales[n], symbols[n], shrunk);
+        if (__builtin_expect(__all_sync(WARP, found), 1)) {
+#pragma unroll
+          for (int n = 0; n < RUN; ++n) list[own + n * stride] = symbols[n];
+          warp = ahead;
+        } else {
+#pragma unroll 1
+          for (int n = 0; n < RUN; ++n) list[own + n * stride] = warp.careful_step(lookup, list[own + n * stride]);
+        }
       }
       // Pass the states round, so that the first thread holds the lane whose turn is next.
-      state = __shfl_sync(WARP, state, lane < lanes ? (lane + count) % lanes : lane);
-      if (lane == 0) shared_cursor = min(cursor + used - lead, length + 1);
+      state = __shfl_sync(WARP, warp.state, lane < lanes ? (lane + count) % lanes : lane);
+      if (lane == 0) shared_cursor = min(cursor + warp.cursor - lead, length + 1);
     }
     __syncthreads();
 

@@ -45,9 +45,20 @@ class Canvas:
             top = max(0, self.done - self.halo)
             if not final and top + heights[-1] > self._last_shelf[0]:
                 return
-            rows = next((height for height in heights if top + height >= self.rows), heights[-1])
+            rows = _next_height(heights, self.rows - top, self.halo)
             start, self.done = self.done, self.rows if top + rows >= self.rows else top + rows - self.halo
             yield Sheet(top, rows, self.columns, start, self.done)
+
+
+def _next_height(heights: Sequence[int], left: int, halo: int) -> int:
+    """The lowest that covers the rows left, unless two lower ones do so in fewer rows."""
+    alone = next((height for height in heights if height >= left), heights[-1])
+    if alone <= left + 2 * halo:
+        return alone
+    firsts = (
+        first for first in heights for last in heights if left <= first + last - 2 * halo and first + last < alone
+    )
+    return max(firsts, default=alone)
 
 
 @jit(nogil=False)

@@ -109,19 +109,20 @@ class Coded(Protocol):
 
     lengths: np.ndarray
 
-    def copy_into(self, room: np.ndarray) -> None:
-        """Write them end to end, or raise InputError for one that is damaged."""
+    def copy_into(self, room: np.ndarray) -> Callable[[], None]:
+        """Write them end to end. The result checks that copy, and raises InputError for a tile that is damaged."""
 
 
 class CheckedTiles:
     def __init__(self, parts: Sequence[Any]) -> None:
         self._parts, self.lengths = parts, np.fromiter(map(len, parts), np.int64)
 
-    def copy_into(self, room: np.ndarray) -> None:
+    def copy_into(self, room: np.ndarray) -> Callable[[], None]:
         target, position = room.data, 0
         for part in self._parts:
             target[position : position + len(part)] = part
             position += len(part)
+        return lambda: None
 
 
 class Plan:
@@ -170,7 +171,8 @@ class Plan:
 
     def joined(self) -> np.ndarray:
         """The tiles' bytes, end to end."""
-        self.coded.copy_into(joined := np.empty(self.tiles.size, np.uint8))
+        check = self.coded.copy_into(joined := np.empty(self.tiles.size, np.uint8))
+        check()
         return joined
 
     def __getstate__(self) -> dict[str, Any]:

@@ -36,11 +36,22 @@ extern "C" __global__ void gather(const Tile* __restrict__ tiles, const Piece* _
 }
 
 // Moves each latent's channels to its 2x2 finer places. A row of those takes `parts` of 16 bytes, and a thread moves one.
-extern "C" __global__ void unfold(const uint4* __restrict__ folded, int columns, int parts, uint4* __restrict__ features) {
+// Gutters become zero.
+extern "C" __global__ void unfold(const uint4* __restrict__ folded, const f16* __restrict__ inside, int columns, int parts,
+                                  uint4* __restrict__ features) {
   const int place = blockIdx.x * blockDim.x + threadIdx.x, pair = place / parts;
   if (pair >= 2 * columns) return;
   const i64 row = (i64)blockIdx.y * 2 * columns * parts;
-  features[row + (pair % 2 * columns + pair / 2) * parts + place % parts] = folded[row + place];
+  const uint4 part = folded[row + place];
+  features[row + (pair % 2 * columns + pair / 2) * parts + place % parts] = inside[blockIdx.y * columns + pair / 2] ? part : uint4{};
+}
+
+// A warp takes one latent's 2x2 finer places.
+extern "C" __global__ void clear_gutters(const f16* __restrict__ inside, int columns, int parts, uint4* __restrict__ features) {
+  const int column = (blockIdx.x * blockDim.x + threadIdx.x) / 32;
+  if (column >= columns || inside[blockIdx.y * columns + column]) return;
+  features += ((i64)blockIdx.y * 2 * columns + column) * parts;
+  for (int part = threadIdx.x & 31; part < parts; part += 32) features[part] = features[columns * parts + part] = uint4{};
 }
 
 __device__ inline int sample_of(float value, int low, float span) {

@@ -6,9 +6,10 @@ import onnx
 
 from unspool.codec.learned.checkpoint import Checkpoint
 from unspool.codec.learned.planning.plan import CANVAS_COLUMNS
-from unspool.codec.learned.synthesis.halves import halves_of
 from unspool.codec.learned.synthesis.shapes import canvas_shapes
-from unspool.codec.learned.synthesis.split_engine import SplitEngine
+from unspool.codec.learned.synthesis.staged_engine import StagedEngine
+from unspool.codec.learned.synthesis.stages import stages_of
+from unspool.codec.learned.synthesis.trial import check_answer, trial_answer
 from unspool.common.engines import CapturedEngine, Runnable, fixed_shape_engine
 from unspool.common.runtimes import Shape
 
@@ -24,9 +25,8 @@ def sheet_heights(checkpoint: Checkpoint) -> list[int]:
 
 def sheet_engine(checkpoint: Checkpoint, shapes: dict[str, Shape]) -> Runnable:
     graph = checkpoint.synthesis_path.read_bytes()
-    # Version 1's graphs gain little, and their files keep the very pixels that they had.
-    halves = checkpoint.entropy.context and halves_of(onnx.load_from_string(graph))
-    return SplitEngine(halves, shapes) if halves else fixed_shape_engine(graph, shapes)
+    stages = stages_of(onnx.load_from_string(graph))
+    return StagedEngine(stages, shapes) if stages else fixed_shape_engine(graph, shapes)
 
 
 class SheetEngines:
@@ -38,10 +38,9 @@ class SheetEngines:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
-        noise = np.random.default_rng(0).random((SHEET_ROWS[0], SMALL_SHEET, checkpoint.latent_channels), np.float32)
-        self._pattern = (noise - 0.5).astype(np.float16)
         *lower, tallest = sheet_heights(checkpoint)
         reference, self._expected = self._trial(tallest, CANVAS_COLUMNS)
+        check_answer(checkpoint, self._expected)
         wide = {rows: self._agreeing(rows, CANVAS_COLUMNS) for rows in lower} | {tallest: reference}
         self._wide = {rows: engine for rows, engine in wide.items() if engine}
         self.heights = list(self._wide)
@@ -53,13 +52,8 @@ class SheetEngines:
                 break
 
     def _trial(self, rows: int, columns: int) -> tuple[Runnable, np.ndarray]:
-        """An engine, and its answer for random latents in a corner that every sheet has."""
-        shapes, height = canvas_shapes(self._checkpoint, rows, columns), SHEET_ROWS[0]
-        engine = sheet_engine(self._checkpoint, shapes)
-        inputs = {name: cupy.zeros(shape, np.float16) for name, shape in shapes.items()}
-        inputs["latents"][0, :height, :SMALL_SHEET] = cupy.asarray(self._pattern)
-        inputs["inside"][0, :height, :SMALL_SHEET] = 1
-        return engine, engine.run(inputs)["blocks"][0, : 2 * height, : 2 * SMALL_SHEET].get()
+        engine = sheet_engine(self._checkpoint, canvas_shapes(self._checkpoint, rows, columns))
+        return engine, trial_answer(self._checkpoint, engine, rows, columns)
 
     def _agreeing(self, rows: int, columns: int) -> Runnable | None:
         engine, answer = self._trial(rows, columns)
