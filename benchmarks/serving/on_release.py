@@ -13,6 +13,7 @@ NAMES_THEN = {
     "benchmarks.serving.analyzer": "benchmarks.serving_analyzer",
     "benchmarks.serving.memory": "benchmarks.serving_memory",
     "benchmarks.serving.perf": "benchmarks.perf",
+    "benchmarks.video.frames": "benchmarks.video",
 }
 
 if __name__ == "__main__":

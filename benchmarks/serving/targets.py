@@ -17,6 +17,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -28,12 +29,13 @@ from benchmarks.measure import check, gpu_memory, sampling, save, seconds, sprea
 from benchmarks.serving import perf
 from benchmarks.serving.analyzer import require
 from benchmarks.serving.memory import gpu_gauge, host_bytes, shared_bytes
+from benchmarks.video.frames import make_clip
 from unspool import Codec
 from unspool.serving.background import RunningServer, running_server
 from unspool_client import Client
 
 PARTS = ("server", "classifier", "large")
-IDLE_SECONDS, CALLERS = 10, 64
+IDLE_SECONDS, CALLERS, CALLS_A_RUN = 10, 64, 12
 RELEASE_RUNNER = Path(__file__).with_name("on_release.py")
 
 
@@ -68,6 +70,9 @@ def whole_server(args: argparse.Namespace) -> dict[str, Any]:
         results["decompress_seconds"] = spread(seconds(lambda: client.decompress(files), runs=args.runs))
         client.compress(tiff)
         client.read_tiffs([tiff] * 3)
+        client.read_frames([make_clip(0, 720, 2)], [[3, 11]])
+        if hasattr(client, "read_images"):  # Version 0.1.0 has no such model.
+            client.read_images([tiff, *files], (224, 224))
         results["after_requests_gb"] = gb(footprint())
         time.sleep(IDLE_SECONDS)
         return results | {"idle_again_gb": gb(footprint())}
@@ -99,14 +104,17 @@ def classifier(args: argparse.Namespace, scratch: Path) -> dict[str, Any]:
     Image.fromarray(images[0]).save(jpeg := io.BytesIO(), "JPEG", quality=75)
     mine, by_hand = networks.write_classifiers(scratch, args.device, args.batch, args.side)
 
-    def rate(work: Callable[[], object]) -> dict[str, float]:
-        return spread([len(files) / took for took in seconds(work, runs=4 * args.runs, warmup=2)])
+    def rate(work: Callable[[], object], callers: int = 1) -> dict[str, float]:
+        with ThreadPoolExecutor(callers) as pool:
+            times = seconds(lambda: list(pool.map(lambda _: work(), range(CALLS_A_RUN))), runs=args.runs)
+        return spread([CALLS_A_RUN * len(files) / took for took in times])
 
     flags = ("--models=decompress", f"--extra-models={mine}", f"--extra-models={by_hand}")
     with serve(args, *flags) as server, Client(server.grpc) as client:
         served = client.predict("classifier", files)["logits"]
         results = {
             "batches, images a second": rate(lambda: client.predict("classifier", files)),
+            "batches from three callers": rate(lambda: client.predict("classifier", files), 3),
             "single files": single_files(args, server, "classifier", files[0]),
             "single files behind decompress": single_files(args, server, "behind_decompress", files[0]),
             "single JPEGs behind stock DALI": single_files(args, server, "behind_dali", jpeg.getvalue()),

@@ -40,7 +40,7 @@ EDITS = {
     "tiff_to_tensor": instances(2),
     "video_frames": instances(2) | BATCHING,
 }
-POOLS = {"reconstruct": ["--gpu-pool=16MB", "--pinned-pool=0"]}
+POOLS = {"reconstruct": ["--gpu-pool=16MB", "--pinned-pool=256MiB"]}
 
 
 def write_copies(model: str, device: str, folder: Path) -> Path:

@@ -46,7 +46,7 @@ def test_layout(target):
         assert not config.model_transaction_policy.decoupled, "HTTP and unary gRPC cannot call a decoupled model"
         assert all(tensor.dims and type_name(tensor) != "TYPE_STRING" for tensor in [*config.input, *config.output])
         if config.platform != "ensemble":
-            assert [group.count for group in config.instance_group] == [2 if name in ("compress", "decompress") else 1]
+            assert [group.count for group in config.instance_group] == [1]
         if target == "cpu":
             assert GPU not in [group.kind for group in config.instance_group]
 

@@ -23,6 +23,7 @@ from benchmarks.serving.soak import soak
 from tests.serving.files import overflowed_gpu_pool, psnr
 from tests.video.clips import encode, numbers
 from unspool.serving.background import free_ports, running_server
+from unspool.serving.models.pinned_pool import has_pinned_pool
 from unspool_client import Client, InputError, ServerError
 
 SMALL = ("--device=cpu", "--models=tiff_to_tensor", "--drain-seconds=0")
@@ -183,19 +184,29 @@ def test_a_tensorrt_that_does_not_load_is_an_error(tmp_path):
     assert "tensorrt is installed but does not load: libnvinfer.so.0" in message and "Reinstall" in message
 
 
+@pytest.mark.parametrize(
+    ("sizes", "expected"),
+    [([], True), (["=0"], False), ([" 0"], False), (["=0", "=4096"], True), (["=9", "=0"], False)],
+)
+def test_a_pinned_pool_is_assumed_unless_triton_s_command_turns_it_off(sizes, expected):
+    flags = " ".join(f"--pinned-memory-pool-byte-size{size}" for size in sizes).split()
+    assert has_pinned_pool(["tritonserver", "-h", "--model-repository=/models", *flags]) is expected
+
+
 @pytest.mark.gpu
 def test_a_pool_that_does_not_fit_is_an_error():
     assert "lower --gpu-pool" in fails("serve", "--device=gpu", "--models=tiff_to_tensor", "--gpu-pool=1000GB")
 
 
 @pytest.mark.gpu
-def test_tensors_too_large_for_the_pools_stay_right():
+@pytest.mark.parametrize("pinned", ["0", "256MiB"])
+def test_tensors_too_large_for_the_pools_stay_right(pinned):
     original = picture(2000, 3000)
-    options = "--device=gpu", "--models=reconstruct,compress,decompress", "--instances=compress=1,decompress=1"
-    with running_server(*options, "--gpu-pool=16MB", "--pinned-pool=0") as server, Client(server.grpc) as client:
+    options = "--device=gpu", "--models=reconstruct,compress,decompress", "--gpu-pool=16MB"
+    with running_server(*options, f"--pinned-pool={pinned}") as server, Client(server.grpc) as client:
         image = client.reconstruct(tiff(original)).image
         [decoded] = client.decompress([client.compress(tiff(original))])
-        assert overflowed_gpu_pool(server)
+        assert overflowed_gpu_pool(server) or pinned != "0"
     assert levels_apart(image, decoded) <= 1
     assert psnr(image, original) > 25
 

@@ -41,7 +41,13 @@ def add_commands(subparsers: Any) -> None:
     )
     add = serve.add_argument_group("Triton").add_argument
     add("--gpu-pool", type=pool_size, metavar="SIZE", help="for tensors between steps (default: what the models need)")
-    add("--pinned-pool", type=byte_size, default="256MiB", metavar="SIZE", help="for host transfers (default: 256MiB)")
+    add(
+        "--pinned-pool",
+        type=byte_size,
+        default=0,
+        metavar="SIZE",
+        help="for host transfers; it slows Python models (default: 0)",
+    )
     add("--drain-seconds", type=whole_number(0), default=2, metavar="N", help="to finish requests in (default: 2)")
     add("--tritonserver", type=Path, metavar="PATH", help="run this Triton (26.04 or later) with its native backends")
     add("--verbose", action="store_true", help="show Triton's whole log")

@@ -21,7 +21,7 @@ from unspool.serving.launcher.extra_models import MADE_BY
 from unspool.serving.launcher.installing import check_output, install
 
 # By default a batch is as many samples as fit in so many bytes. Tiles are many, and their memory is to stay small.
-BATCH_BYTES, TILES_BYTES, LARGEST_BATCH, MOST_CLIPS = 2 * 10**9, 2**25, 256, 16
+BATCH_BYTES, TILES_BYTES, LARGEST_BATCH, MOST_CLIPS = 2**30, 2**25, 256, 16
 MAX_QUEUE, MAX_RESULT_BYTES = 256, 2**33
 
 
@@ -134,7 +134,7 @@ class ModelWriter:
         config.dynamic_batching.SetInParent()
         kind, comment = (
             "Clips" if self.takes_clips else "Images",
-            "Files to the network's input, as the parameters say.",
+            "Files to the network's input, as the parameters say. Call it only through an ensemble.",
         )
         self.write_python(config, kind, comment, later_steps=f"{self.name}_network")
 

@@ -23,7 +23,7 @@ LARGE_OUTPUT_BYTES = 2**25
 
 
 class TritonPythonModel(Model):
-    takes_files, trims_context = False, False
+    takes_files = False
 
     def load(self) -> Handler:
         path = model_file(self.folder, self.config, "model.dali")
@@ -64,7 +64,7 @@ class PipelineRunner(Handler):
 
     def start(self) -> None:
         model, threads = self.model, self.model.parameter("num_threads")
-        self.pipeline = Pipeline.deserialize(
+        self.pipeline: Any = Pipeline.deserialize(
             self.serialized,
             batch_size=model.config["max_batch_size"] or None,
             num_threads=int(threads) if threads else None,
@@ -80,9 +80,9 @@ class PipelineRunner(Handler):
         self.holds_outputs, self.has_grown = False, False
 
     def rest(self) -> None:
-        """The executor keeps every operator's largest output, so only a new pipeline gives that memory back."""
-        if self.has_grown:
-            self.start()
+        """The executor keeps every operator's largest output, so only dropping the pipeline gives that memory back."""
+        if self.pipeline and (self.has_grown or not self.holds_outputs):
+            self.pipeline = None
             if self.model.device == "gpu":
                 backend.ReleaseUnusedMemory()  # type: ignore[attr-defined]
 
@@ -104,6 +104,8 @@ class PipelineRunner(Handler):
             yield request, attempt(self.gather, results, range(*span))
 
     def run(self, batches: dict[str, list[np.ndarray]]) -> list[Any]:
+        if self.pipeline is None:
+            self.start()
         try:
             # Triton copies the outputs after `execute` returns, so they are held until the next one.
             if self.holds_outputs:

@@ -1,5 +1,7 @@
 """`backend: "tensorrt"`: runs `model.plan`."""
 
+import numpy as np
+
 from unspool.common.errors import InputError, SetupError
 from unspool.serving.backends.graph import check_signature, model_file
 from unspool.serving.handlers.graph import GraphRunner
@@ -31,4 +33,16 @@ class TritonPythonModel(Model):
             shape = inputs[name].shape
             if not all(low <= size <= high for low, size, high in zip(smallest, shape, largest, strict=True)):
                 raise InputError(f"{name!r} has shape {shape}; the engine takes {smallest} to {largest}.")
-        return self.engine.run(inputs)
+        count = len(next(iter(inputs.values())))
+        if (rows := min(usual_batch(count), self.config["max_batch_size"])) <= count:
+            return self.engine.run(inputs)
+        # Repeated rows, since zeros might not be a valid input.
+        places = self.xp.asarray(np.arange(rows) % count)
+        outputs = self.engine.run({name: array.take(places, 0) for name, array in inputs.items()})
+        return {name: array[:count] for name, array in outputs.items()}
+
+
+def usual_batch(count: int) -> int:
+    """The next of 1, 2, 3, 4, 6, 8, 12, 16, 24... TensorRT-RTX takes long to prepare for each size that it meets."""
+    unit = 1 << max(0, (count - 1).bit_length() - 2)
+    return -(-count // unit) * unit

@@ -11,14 +11,17 @@ from unspool.serving.handlers.handler import Handler, Outputs
 from unspool.serving.handlers.request import Request
 
 if TYPE_CHECKING:
-    from unspool.codec import Codec
+    from unspool.codec.staged import StagedCodec
 
 DEFAULT_QUALITY = 3.0
 
 
 class Compress(Handler):
-    def __init__(self, codec: "Codec", keep_metadata: bool = True) -> None:
+    def __init__(self, codec: "StagedCodec", keep_metadata: bool = True) -> None:
         self.codec, self.keep_metadata = codec, keep_metadata
+
+    def rest(self) -> None:
+        self.codec.drop_encoder_buffers()
 
     def answer(self, request: Request) -> Outputs:
         from unspool.codec import EncodeOptions  # `reconstruct`'s first step imports this module, and has no codec.

@@ -7,6 +7,8 @@ from unspool.common.errors import SetupError
 from unspool.serving.handlers.handler import Job, MergingHandler, Outputs, split_rows
 from unspool.serving.handlers.request import Request
 
+SMALL_BYTES = 2**15
+
 
 class GraphRunner(MergingHandler[Job]):
     def __init__(self, network: Callable[[Outputs], Outputs], device: Device, batched: bool) -> None:
@@ -27,4 +29,6 @@ class GraphRunner(MergingHandler[Job]):
         for name, array in outputs.items():
             if array.shape[:1] != (sum(counts),):  # Each request is then run alone.
                 raise SetupError(f"{name!r} has shape {array.shape} for a batch of {sum(counts)}.")
-        return split_rows(outputs, counts)
+        # One copy of the batch costs far less than Triton's handling of a GPU tensor for each request.
+        small = {name: to_host(array) for name, array in outputs.items() if array.nbytes <= SMALL_BYTES * len(jobs)}
+        return split_rows(outputs | small, counts)

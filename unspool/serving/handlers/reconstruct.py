@@ -49,6 +49,9 @@ class Encode(Handler):
         self.canvas_rows = canvas_rows
         self.encoder, self.decoder, self.xp = encoder, decoder, array_module(decoder.device)
 
+    def rest(self) -> None:
+        self.encoder.drop_encoder_buffers()
+
     def answer(self, request: Request) -> Outputs:
         (pixels,) = self.xp.asarray(request.options["pixels"])
         white_level = request.options["white_level"].item()

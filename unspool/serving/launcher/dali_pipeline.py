@@ -28,9 +28,9 @@ def serialize_normalize(device: Device) -> bytes:
     def normalize() -> Any:
         file = fn.external_source(name="file", dtype=types.UINT8, ndim=1)
         # A pipeline has one sample type, so the `validate` step widens 8-bit files.
-        samples = decoders.image(
-            file, device="mixed" if device == "gpu" else "cpu", output_type=types.ANY_DATA, dtype=types.UINT16
-        )
+        # The hardware JPEG decoder gives only 8 bits, and the memory that it and nvJPEG set aside would lie idle.
+        on_gpu = {"device": "mixed", "hw_decoder_load": 0.0, "device_memory_padding": 0} if device == "gpu" else {}
+        samples = decoders.image(file, output_type=types.ANY_DATA, dtype=types.UINT16, **on_gpu)
         return fn.crop_mirror_normalize(samples, dtype=types.FLOAT, std=65535.0, output_layout="HWC")
 
     return normalize().serialize()

@@ -15,7 +15,7 @@ import onnx
 
 from unspool.codec.learned.synthesis import shapes
 from unspool.common.cache import cached_file
-from unspool.common.devices import Device, array_module
+from unspool.common.devices import Device, array_module, gpu_count
 from unspool.common.errors import SetupError
 from unspool.common.runtimes import Profile, cached_plan, tensorrt
 from unspool.serving.onnx_graphs import graph_tensors
@@ -30,7 +30,13 @@ def synthesis_profile(checkpoint: Any, native: bool) -> Profile:
 
 
 def synthesis_engine_file(checkpoint: Any, native: bool) -> Path:
-    return engine_file(checkpoint.synthesis_path, synthesis_profile(checkpoint, native), native)
+    plan = engine_file(checkpoint.synthesis_path, synthesis_profile(checkpoint, native), native)
+    if gpu_count() and not native:
+        from unspool.codec.learned.synthesis import trial
+        from unspool.common.engines import Engine
+
+        trial.check_answer(checkpoint, trial.trial_answer(checkpoint, Engine(plan), 64, 64))
+    return plan
 
 
 def network_engine_file(graph: Path, config: Any, native: bool) -> Path:

@@ -178,10 +178,11 @@ def add_checkpoint(config: Any, version: Path, options: BuildOptions) -> None:
         config.parameters["encoder_device"].string_value = encoder_device(options.device, options.native)
     if "canvas_rows" in config.parameters and options.device == "gpu":
         from unspool.codec import load_checkpoint
-        from unspool.serving.launcher.engine_files import synthesis_profile
+        from unspool.codec.learned.synthesis.shapes import synthesis_profile
 
-        _, _, largest = synthesis_profile(load_checkpoint(options.checkpoint), options.native)["latents"]
-        config.parameters["canvas_rows"].string_value = str(largest[1])
+        # A taller canvas goes sheet by sheet, so that Triton's pool never holds its blocks beside its pixels.
+        _, sheet, _ = synthesis_profile(load_checkpoint(options.checkpoint))["latents"]
+        config.parameters["canvas_rows"].string_value = str(sheet[1])
 
 
 def add_synthesis(config: Any, version: Path, options: BuildOptions) -> None:

@@ -19,8 +19,8 @@ from unspool.serving.launcher.processes import child
 
 # Triton's GPU pool holds tensors on their way from one model to another.
 SMALLEST_POOL = 64_000_000
-SHEETS_POOL = 640_000_000  # a sheet of latents and its blocks, for each of two callers of `synthesis`
-LARGE_IMAGES_POOL = 1_900_000_000  # 50 megapixels in `reconstruct`, or three such images in FP32
+CODEC_POOL = 604_000_000  # 50 megapixels in FP32 in `reconstruct`, or the sheets of several callers of `synthesis`
+LARGE_IMAGES_POOL = 1_810_000_000  # three such images, for an ensemble that was written by hand
 LARGEST_WAITING_BYTES = 512_000_000
 
 
@@ -63,18 +63,17 @@ class ServedModels:
     def pool_size(self) -> int:
         built = {folder.name: read_folder_config(folder, self.device) for folder in self.built.glob("[!.]*")}
         own = {config.backend for name, config in built.items() if name not in self.extra.added}
-        if "dali" in own or self.extra.others:
-            size = LARGE_IMAGES_POOL
-        else:
-            size = SHEETS_POOL if "tensorrt" in own else SMALLEST_POOL
-        batches = [batch_bytes(built[name]) for name in self.extra.added if built[name].backend == "tensorrt"]
-        # One batch that the network is running, and what is made for it meanwhile.
-        return max([size, *(SMALLEST_POOL + batch + min(batch, LARGEST_WAITING_BYTES) for batch in batches)])
+        networks = [network_pool(built[name]) for name in self.extra.added if built[name].backend == "tensorrt"]
+        by_hand = LARGE_IMAGES_POOL * bool(self.extra.others)
+        return max(SMALLEST_POOL, CODEC_POOL * ("tensorrt" in own), by_hand, *networks)
 
 
-def batch_bytes(config: Any) -> int:
+def network_pool(config: Any) -> int:
+    """For one batch that the network is running, and the samples that are made for it meanwhile."""
+
     def sample_bytes(tensor: Any) -> int:
         dtype = triton_to_np_dtype(DataType.Name(tensor.data_type).removeprefix("TYPE_"))
         return abs(math.prod(tensor.dims)) * np.dtype(dtype).itemsize
 
-    return max(config.max_batch_size, 1) * sum(map(sample_bytes, [*config.input, *config.output]))
+    sample, batch = sum(map(sample_bytes, [*config.input, *config.output])), max(config.max_batch_size, 1)
+    return SMALLEST_POOL + sample * (batch + min(batch, LARGEST_WAITING_BYTES // sample))

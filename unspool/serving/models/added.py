@@ -15,6 +15,8 @@ from unspool.serving.models.base import Model
 
 
 class Images(Model):
+    feeds_ensemble = True
+
     def load(self) -> Handler:
         from unspool.serving.handlers.images import ImagesForNetwork
         from unspool.serving.models.codec import load_codec
@@ -25,6 +27,8 @@ class Images(Model):
 
 
 class Clips(Model):
+    feeds_ensemble = True
+
     def load(self) -> Handler:
         from unspool.serving.handlers.video import ClipsForNetwork
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import json
 import math
 import os
@@ -11,7 +12,7 @@ from typing import Any, TypeAlias
 
 import triton_python_backend_utils as triton
 
-from unspool.common.devices import Array, Device, array_module
+from unspool.common.devices import Array, Device, array_module, to_host
 from unspool.common.errors import InputError
 from unspool.common.heap import trim_heap
 from unspool.serving.backlog import Backlog
@@ -19,6 +20,7 @@ from unspool.serving.handlers.handler import Handler, Outputs
 from unspool.serving.handlers.request import Request, unpack_files
 from unspool.serving.models.failures import BusyError, callee_error, report
 from unspool.serving.models.metrics import Metrics
+from unspool.serving.models.pinned_pool import takes_gpu_outputs
 from unspool.serving.models.pinning import SegmentPinner
 from unspool.serving.models.resting import RestTimer
 from unspool.serving.models.tensors import to_array, to_tensor
@@ -28,7 +30,7 @@ Response: TypeAlias = Any  # triton.InferenceResponse
 
 # CuPy keeps freed blocks for reuse. Past this much, they go back to the driver for the other models to use.
 MAX_IDLE_GPU_BYTES = 5 * 2**29
-MAX_UNCOLLECTED_SAMPLES = 2**24
+MAX_UNCOLLECTED_SAMPLES, SMALL_SAMPLES = 2**24, 2**16
 STACK_LIMIT, PRINTF_LIMIT, MALLOC_LIMIT = 0, 1, 2  # CUDA's cudaLimit
 
 
@@ -37,7 +39,8 @@ class Model:
 
     takes_files = True  # as `encoded` and `length`
     uses_gpu = True  # if its instance is given one
-    trims_context = True
+    feeds_ensemble = False  # Only an ensemble calls it, and that always has room for the outputs.
+    waits_for_request = False  # before it takes a CUDA context, which many servers then never need
 
     def load(self) -> Handler:
         raise NotImplementedError
@@ -48,9 +51,6 @@ class Model:
         self.device: Device = "gpu" if self.uses_gpu and arguments["model_instance_kind"] == "GPU" else "cpu"
         self.device_id = int(arguments["model_instance_device_id"])
         self.xp = array_module(self.device)
-        self.use_device()
-        if self.device == "gpu" and self.trims_context:
-            trim_context(self.xp.cuda.runtime)
         self.metrics, self.request_id = Metrics(self.config["name"]), ""
         self.backlog = self.pinner = self.result_limit = None
         if limit := self.parameter("max_result_bytes"):  # Its results go to clients.
@@ -59,20 +59,31 @@ class Model:
                 self.pinner = SegmentPinner(self.xp.cuda, self.device_id)
         if limit := self.parameter("max_queue"):
             self.backlog = Backlog(int(limit), self.config["name"], (self.parameter("later_steps") or "").split())
-        self.handler = self.load()
-        self.uncollected, self.frozen = 0, False
+        self.uncollected, self.frozen, self.started = 0, False, False
+        if not (self.waits_for_request and self.device == "gpu"):
+            self.start()
         self.rest_timer = RestTimer(self.rest)
+
+    def start(self) -> None:
+        self.use_device()
+        if self.device == "gpu":
+            trim_context(self.xp.cuda.runtime)
+        self.handler = self.load()
+        self.started = True
 
     def finalize(self) -> None:
         self.rest_timer.stop()
 
     def rest(self) -> None:
+        if not self.started:
+            return
         try:
             self.use_device()
             self.handler.rest()
             trim_heap()
             if self.device == "gpu":
                 self.xp.get_default_memory_pool().free_all_blocks()
+                trim_context(self.xp.cuda.runtime)
         except Exception as error:
             triton.Logger.log_error(f"{self.config['name']} could not give its memory back: {error}")
 
@@ -86,6 +97,11 @@ class Model:
     def execute(self, calls: list[Call]) -> list[Response] | None:
         try:
             with self.rest_timer.working():
+                try:
+                    if not self.started:
+                        self.start()
+                except Exception as error:  # The GPU may be full now, and not at the next request.
+                    return [self.fail(call, error) for call in calls]
                 if self.device == "gpu":
                     self.prepare_gpu()
                 return self.deliver(calls)
@@ -118,9 +134,18 @@ class Model:
             return [response for _, response in self.responses(calls)]
         # Returned together, GPU outputs are copied together: if one caller's shared memory is too small, Triton copies
         # none, and sends the others whatever their buffers held before.
-        for call, response in self.responses(calls):
-            with contextlib.suppress(triton.TritonModelException):  # Triton has told that caller why.
-                call.get_response_sender().send(response, flags=triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+        # Each sending is a round trip to Triton, so if all are small and on the host, they are returned all the same.
+        answers, small = self.responses(calls), {}
+        for call, response in answers:
+            if not (self.feeds_ensemble or is_small_on_host(response)):
+                send(call, response)
+                break
+            small[call] = response
+        else:
+            return [small[call] for call in calls]
+        del response
+        for call, response in itertools.chain(small.items(), answers):
+            send(call, response)
             del response  # before the next one is made
         return None
 
@@ -154,6 +179,8 @@ class Model:
             return self.fail(call, answer)
         try:
             outputs = {name: array for name, array in answer.items() if name in request.wanted}
+            if self.device == "gpu" and not takes_gpu_outputs():
+                outputs = {name: to_host(array) for name, array in outputs.items()}
             tensors = [to_tensor(name, array) for name, array in outputs.items()]
             if self.pinner:
                 self.pinner.expect(host_samples(call) + sum(array.nbytes for array in outputs.values()))
@@ -197,6 +224,15 @@ class Model:
 
 def host_samples(call: Call) -> int:
     return sum(math.prod(tensor.shape()) for tensor in call.inputs() if tensor.is_cpu())
+
+
+def send(call: Call, response: Response) -> None:
+    with contextlib.suppress(triton.TritonModelException):  # Triton has told that caller why.
+        call.get_response_sender().send(response, flags=triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+
+
+def is_small_on_host(response: Response) -> bool:
+    return all(tensor.is_cpu() and math.prod(tensor.shape()) <= SMALL_SAMPLES for tensor in response.output_tensors())
 
 
 def trim_context(runtime: Any) -> None:

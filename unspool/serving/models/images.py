@@ -8,6 +8,8 @@ from unspool.serving.models.codec import load_codec
 
 
 class ImageToTensor(Model):
+    waits_for_request = True
+
     def load(self) -> Handler:
         if self.device == "gpu":  # as in `tiff_to_tensor`
             reuse_heap()

@@ -7,6 +7,8 @@ from unspool.serving.models.base import Model
 
 
 class TiffToTensor(Model):
+    waits_for_request = True
+
     def load(self) -> Handler:
         if self.device == "gpu":  # The stub copies each input to the heap. On the CPU, results would stay too.
             reuse_heap()

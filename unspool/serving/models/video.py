@@ -6,5 +6,7 @@ from unspool.serving.models.base import Model
 
 
 class VideoFrames(Model):
+    waits_for_request = True
+
     def load(self) -> Handler:
         return video.VideoFrames(self.device, self.use_device)
