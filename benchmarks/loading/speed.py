@@ -31,7 +31,6 @@ import unspool
 from benchmarks import measure
 from benchmarks.loading.photos import as_jpeg, find_photos, imagenet_sized
 from unspool.common.cores import core_count
-from unspool.loading.runtime.pipelines import HARDWARE_DECODER_LOAD
 from unspool.torch import Loader
 
 Batches: TypeAlias = Iterator[tuple[torch.Tensor, torch.Tensor]]
@@ -73,7 +72,7 @@ def stock_dali(inputs: Path, args: argparse.Namespace) -> Batches:
     """DALI's usual ImageNet pipeline, on the shards that Unspool reads: its reader of loose files would hold it up."""
     gpu = torch.cuda.is_available()
     hints = {"preallocate_height_hint": 500, "preallocate_width_hint": 500}
-    decoder = {"device": "mixed", "hw_decoder_load": HARDWARE_DECODER_LOAD, "affine": False, **hints} if gpu else {}
+    decoder = {"device": "mixed", "hw_decoder_load": 0.9, "affine": False, **hints} if gpu else {}
 
     @pipeline_def(batch_size=args.batch_size, num_threads=core_count(16), device_id=0 if gpu else None)
     def define() -> Any:

@@ -1,4 +1,6 @@
 import pickle
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -181,6 +183,21 @@ def test_threads_share_a_codec(codec):
     with ThreadPoolExecutor(4) as pool:
         for found, wanted in zip(pool.map(lambda x: codec.decode(codec.encode(x)), images), expected, strict=True):
             assert largest_difference(found, wanted) == 0
+
+
+@pytest.mark.gpu
+def test_files_are_the_same_while_another_process_keeps_the_gpu_busy():
+    from unspool import Codec
+
+    codec, images = Codec(device="gpu"), [photograph(60 + number, 90, number) for number in range(3)]
+    expected = [codec.encode(image) for image in images]
+    busy = "import cupy\nx = cupy.ones(2**24)\nprint(flush=True)\nwhile True: (x * x).sum().item()"
+    with subprocess.Popen([sys.executable, "-c", busy], stdout=subprocess.PIPE) as other:
+        try:
+            assert other.stdout.readline()
+            assert [codec.encode(image) for image in images * 50] == expected * 50
+        finally:
+            other.kill()
 
 
 @pytest.mark.gpu

@@ -6,6 +6,7 @@ decodes one plan while the host parses the next. Files of other routes wait unti
 """
 
 import functools
+import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -28,8 +29,8 @@ Pages: TypeAlias = Sequence[int | None] | None
 _File: TypeAlias = tuple[int, Bitstream, Region, int | None]  # its place in the batch, and the region and page wanted
 
 EXACT = ""
-# On a GPU each plan costs one tile's rANS latency, so plans are large, but a small first one lets the GPU start early.
-FIRST_PLAN_PIXELS, LARGEST_PLAN_PIXELS, PLAN_GROWTH = 23e6, 138e6, 3
+# On a GPU each plan costs one tile's rANS latency, so plans are large, but a small first pair lets the GPU start early.
+FIRST_PLAN_PIXELS, LARGEST_PLAN_PIXELS = 50e6, 150e6
 PLAN_PLANES = 1024
 FEWEST_SCANNED = 12  # Fewer files are parsed sooner one by one.
 
@@ -120,6 +121,11 @@ def _check_lists(sources: Sequence[Source], regions: Regions, names: Sequence[st
     check_batch(len(sources), regions=regions, names=names, pages=pages)
 
 
+def _plan_pixels(ahead: bool) -> Iterator[float]:
+    """How many are enough for each plan in turn."""
+    return itertools.chain([] if ahead else [FIRST_PLAN_PIXELS] * 2, itertools.repeat(LARGEST_PLAN_PIXELS))
+
+
 def _is_full(pixels: Any, planes: Any, held: Any, left: Any, enough: float) -> Any:
     """For numbers or arrays. A few last files join a plan rather than pay for their own."""
     return (pixels >= enough * (1 + 0.5 * (2 * left <= held))) | (planes >= PLAN_PLANES)
@@ -150,14 +156,10 @@ def _plan_scan(
         files[:, 3:] = as_table(list(map(check_region, regions, *sizes.T.tolist(), names)))
     tiles, planes = np.array([(kind.tile, len(kind.groups)) for kind in scan.kinds])[files[:, 0]].T
     pixels = np.minimum(sizes, files[:, 5:] + tiles[:, None]).prod(1) * planes
-    halo, enough, first = (
-        checkpoint_for(given, route, names[0]).halo,
-        LARGEST_PLAN_PIXELS if ahead else FIRST_PLAN_PIXELS,
-        0,
-    )
+    halo, goals, first = checkpoint_for(given, route, names[0]).halo, _plan_pixels(ahead), 0
     while first < count:
         held = np.arange(1, count - first + 1)
-        full = _is_full(pixels[first:].cumsum(), planes[first:].cumsum(), held, count - first - held, enough)
+        full = _is_full(pixels[first:].cumsum(), planes[first:].cumsum(), held, count - first - held, next(goals))
         full[-1] = True
         end = first + int(full.argmax()) + 1
         fetch = functools.partial(ScannedTiles, scan, first, names[first:end])
@@ -165,7 +167,7 @@ def _plan_scan(
         if ahead:  # Damage is reported now.
             plan.coded = CheckedTiles([plan.joined()])
         yield Routed(plan, route, range(first, end), {})
-        first, enough = end, min(PLAN_GROWTH * enough, LARGEST_PLAN_PIXELS)
+        first = end
 
 
 def _open_files(
@@ -208,13 +210,14 @@ def _plan_route(
     checkpoint: Checkpoint, files: Iterable[_File], at_most: int, device: str, ahead: bool
 ) -> Iterator[Routed]:
     """A full plan is made only once another file is at hand, since the route's last plan must know that it is."""
-    enough = LARGEST_PLAN_PIXELS if ahead else FIRST_PLAN_PIXELS
+    goals = _plan_pixels(ahead)
+    enough = next(goals)
     held: list[_File] = []
     full, pixels, planes = False, 0, 0
     for file in files:
         if full:
             yield _plan(checkpoint, held, ends_batch=False)
-            held, pixels, planes, enough = [], 0, 0, min(PLAN_GROWTH * enough, LARGEST_PLAN_PIXELS)
+            held, pixels, planes, enough = [], 0, 0, next(goals)
         held.append(file)
         at_most -= 1
         header, area = file[1].header, file[2]

@@ -67,8 +67,8 @@ def whole_gpus_in(listing: str) -> list[str] | None:
 @functools.cache
 def _count_with_cuda() -> int:
     try:
-        _cuda("cuInit", 0)
-        return int(_cuda("cuDeviceGetCount")[0])
+        call_cuda("cuInit", 0)
+        return int(call_cuda("cuDeviceGetCount")[0])
     except RuntimeError:  # also what the bindings raise where there is no driver
         return 0
 
@@ -103,7 +103,7 @@ def check_cuda_is_usable() -> None:
         if _inherited_cuda:
             raise SetupError("CUDA was started before the fork")
         if is_forked():
-            _cuda("cuInit", 0)
+            call_cuda("cuInit", 0)
     except SetupError as error:
         raise SetupError(
             f"This forked process cannot use the GPU ({error}), as happens when its parent already had. "
@@ -114,21 +114,21 @@ def check_cuda_is_usable() -> None:
 def free_gpu_bytes(gpu: int) -> int:
     """What a new process could allocate. Unlike CuPy, this leaves no CUDA context behind."""
     try:
-        _cuda("cuInit", 0)
-        [device] = _cuda("cuDeviceGet", gpu)
-        [context] = _cuda("cuDevicePrimaryCtxRetain", device)
+        call_cuda("cuInit", 0)
+        [device] = call_cuda("cuDeviceGet", gpu)
+        [context] = call_cuda("cuDevicePrimaryCtxRetain", device)
     except SetupError as error:
         raise SetupError(f"GPU {gpu} is full or cannot be used ({error}). See what nvidia-smi says of it.") from None
     try:
-        _cuda("cuCtxPushCurrent", context)
-        free, _ = _cuda("cuMemGetInfo")
-        _cuda("cuCtxPopCurrent")
+        call_cuda("cuCtxPushCurrent", context)
+        free, _ = call_cuda("cuMemGetInfo")
+        call_cuda("cuCtxPopCurrent")
     finally:
-        _cuda("cuDevicePrimaryCtxRelease", device)
+        call_cuda("cuDevicePrimaryCtxRelease", device)
     return int(free)
 
 
-def _cuda(function: str, *arguments: Any) -> list[Any]:
+def call_cuda(function: str, *arguments: Any) -> list[Any]:
     from cuda.bindings import driver
 
     status, *results = getattr(driver, function)(*arguments)

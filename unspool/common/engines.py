@@ -10,6 +10,7 @@ import numpy as np
 
 from unspool.common.cache import cached_file
 from unspool.common.devices import Array
+from unspool.common.graphs import SerialGraph
 from unspool.common.runtimes import Shape, cached_plan, logger, nchw, tensorrt, unusable, without_transposes
 
 
@@ -129,12 +130,7 @@ class CapturedEngine:
         [self.output] = outputs.values()
         self._engine.enqueue(self.inputs | outputs, self._workspace)
         cupy.cuda.get_current_stream().synchronize()
-        with cupy.cuda.Stream(non_blocking=True) as stream:
-            stream.begin_capture()
-            try:
-                self._engine.enqueue(self.inputs | outputs, self._workspace)
-            finally:
-                self._graph = stream.end_capture()
+        self._graph = SerialGraph(lambda: self._engine.enqueue(self.inputs | outputs, self._workspace))
 
     def run(self) -> Array:
         """Run on the current stream. The next call overwrites the result."""

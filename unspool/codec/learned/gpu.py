@@ -132,8 +132,12 @@ class GpuBackend(GpuAnalysis, GpuEntropyCoder):
             self.scatter(started.plan, sheet, blocks, started.output)
 
     def decode(self, plans: Iterable[Plan]) -> Decoded:
-        """All plans share one canvas, so that only the batch's last sheet is partly empty."""
-        outputs, faults = [], []
+        """All plans share one canvas, so that only the batch's last sheet is partly empty.
+
+        They start in pairs. rANS leaves most of the GPU idle, and the other plan's integer networks can run beside it,
+        which TensorRT's kernels cannot.
+        """
+        outputs, faults, checks = [], [], []
         pending: deque[_Started] = deque()
         drawn: deque[tuple[_Started, cupy.cuda.Event]] = deque()
         for number, plan in enumerate(plans):
@@ -149,9 +153,14 @@ class GpuBackend(GpuAnalysis, GpuEntropyCoder):
             pending.append(_Started(plan, symbols, stream.record(), roomy((plan.output_size,), np.uint8)))
             faults.append((symbols.faults, plan))
             outputs.append((plan, pending[-1].output))
+            checks.append(uploaded(plan).check)
+            if number % 2 == 0 and not plan.ends_batch:
+                continue
             for sheet in canvas.sheets(heights, final=plan.ends_batch):
                 self._draw(sheet, pending)
                 while pending and pending[0].plan.canvas_rows.stop <= canvas.done - canvas.halo:
                     drawn.append((pending.popleft(), self._stream.record()))
+            while checks:  # Only now, while the GPU works: the kernels are safe on any bytes.
+                checks.pop(0)()
         images = [image for plan, output in outputs for image in self.views(plan, output)]  # while the GPU works
         return Decoded(images, faults, (pending, drawn))

@@ -7,7 +7,7 @@ from unspool.common.errors import InputError
 from unspool.loading.data.catalog import Location
 from unspool.loading.order.schedule import whole_number
 
-DEFAULT_QUALITY = 5.0  # for "vision": classifiers lose about one point of top-1 at most
+DEFAULT_QUALITY = 3.5  # for "vision": the lowest at which both measured classifiers lose under a point of top-1
 PSNR_QUALITY = 3.0
 
 

@@ -35,7 +35,7 @@ from unspool.loading.transforms.geometry import Flip
 from unspool.loading.transforms.operations import DaliOperation, TensorOperation, beside, rows_of
 from unspool.loading.transforms.views import Decisions, View
 
-HARDWARE_DECODER_LOAD = 0.9
+HARDWARE_DECODER_LOAD = 0.65  # The hardware is slow at smoothing chroma as Pillow does, so the CPU helps more.
 Images: TypeAlias = torch.Tensor | list[torch.Tensor]  # N,C,H,W, or a C,H,W for each where their sizes differ
 _Segments: TypeAlias = tuple[tuple[int, tuple[int, ...]], ...]  # a pipeline's outputs: a view, and its operations
 

@@ -12,12 +12,14 @@ from nvidia.dali.tensors import TensorListGPU
 
 from unspool.common.devices import Array, to_host
 from unspool.common.errors import InputError, SetupError
+from unspool.common.heap import reuse_heap
 from unspool.serving.backends.dali_inputs import external_sources
 from unspool.serving.backends.graph import model_file, refuse_optional_inputs
 from unspool.serving.handlers.handler import Answers, Handler, Outputs, attempt
 from unspool.serving.handlers.request import Request
 from unspool.serving.model_paths import check_model_path
 from unspool.serving.models.base import Model
+from unspool.serving.models.tensors import writable_view
 
 LARGE_OUTPUT_BYTES = 2**25
 
@@ -26,6 +28,8 @@ class TritonPythonModel(Model):
     takes_files = False
 
     def load(self) -> Handler:
+        if self.device == "gpu":  # The stub copies each input to the heap.
+            reuse_heap()
         path = model_file(self.folder, self.config, "model.dali")
         check_model_path(path)
         refuse_optional_inputs(self.config)
@@ -111,7 +115,7 @@ class PipelineRunner(Handler):
             if self.holds_outputs:
                 self.pipeline.release_outputs()
             for name, batch in batches.items():
-                self.pipeline.feed_input(name, [np.require(row, requirements="W") for rows in batch for row in rows])
+                self.pipeline.feed_input(name, [writable_view(row) for rows in batch for row in rows])
             self.pipeline.schedule_run()
             self.holds_outputs = True
             return self.pipeline.share_outputs()

@@ -30,13 +30,11 @@ def synthesis_profile(checkpoint: Any, native: bool) -> Profile:
 
 
 def synthesis_engine_file(checkpoint: Any, native: bool) -> Path:
-    plan = engine_file(checkpoint.synthesis_path, synthesis_profile(checkpoint, native), native)
-    if gpu_count() and not native:
-        from unspool.codec.learned.synthesis import trial
-        from unspool.common.engines import Engine
+    if native or not gpu_count():
+        return engine_file(checkpoint.synthesis_path, synthesis_profile(checkpoint, native), native)
+    from unspool.serving.launcher.engine_trials import right_synthesis_plan
 
-        trial.check_answer(checkpoint, trial.trial_answer(checkpoint, Engine(plan), 64, 64))
-    return plan
+    return right_synthesis_plan(checkpoint, synthesis_profile(checkpoint, native))
 
 
 def network_engine_file(graph: Path, config: Any, native: bool) -> Path:
@@ -44,7 +42,12 @@ def network_engine_file(graph: Path, config: Any, native: bool) -> Path:
     batches = [(1,), *[(config.max_batch_size,)] * 2] if config.max_batch_size else [()] * 3
     profile: Any = {tensor.name: tuple((*batch, *tensor.dims) for batch in batches) for tensor in config.input}
     try:
-        return engine_file(graph, profile, native)
+        plan = engine_file(graph, profile, native)
+        if gpu_count() and not native:
+            from unspool.serving.launcher.engine_trials import check_network
+
+            check_network(graph, plan, {name: smallest for name, (smallest, _, _) in profile.items()})
+        return plan
     except SetupError as error:
         remedy = f"To run it with ONNX Runtime instead, delete {graph.parents[1] / 'configs' / 'gpu.pbtxt'}."
         raise SetupError(f"{graph}: {error} {remedy}") from error

@@ -1,5 +1,6 @@
 """Triton's tensors as arrays and back, through DLPack: the wheel's stub was built for NumPy 1 and misreads NumPy 2."""
 
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -9,12 +10,18 @@ from unspool.common.devices import Array, array_module
 from unspool.serving.models.numpy_2 import through_dlpack
 
 
+def writable_view(array: np.ndarray) -> np.ndarray:
+    """For DLPack and DALI, which refuse a read-only array although they only read it. A copy of a huge file is slow."""
+    array = np.require(array, requirements="C")
+    if array.flags.writeable or not array.size:
+        return np.require(array, requirements="W")
+    interface = array.__array_interface__ | {"data": (array.ctypes.data, False)}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
+
+
 def to_tensor(name: str, array: Array) -> Any:
-    if isinstance(array, np.ndarray):
-        array = np.require(array, requirements=["C", "W"])
-    else:
-        array = array_module("gpu").ascontiguousarray(array)
-    return through_dlpack(triton.Tensor, name, array)
+    contiguous = writable_view if isinstance(array, np.ndarray) else array_module("gpu").ascontiguousarray
+    return through_dlpack(triton.Tensor, name, contiguous(array))
 
 
 def to_array(tensor: Any, device_id: int) -> Array:

@@ -47,7 +47,9 @@ class PlanOnGpu(NamedTuple):
     pieces: np.uintp
     coded: np.uintp
     memory: object
-    check: Callable[[], None]  # of the coded bytes
+    check: Callable[
+        [], None
+    ]  # of the coded bytes. `GpuBackend.decode` calls it, and only that is given unchecked ones.
 
 
 def uploaded(plan: Plan) -> PlanOnGpu:
@@ -202,7 +204,7 @@ class GpuEntropyCoder:
         return "decode_latents"
 
     def decode_tiles(self, plan: Plan) -> Symbols:
-        table, _, coded, _, check = uploaded(plan)
+        table, _, coded, *_ = uploaded(plan)
         entropy, cells, count = self._entropy, self._cells(plan.tiles, table), len(plan.tiles)
         hyper, resume = cupy.empty((cells.number, entropy.hyper_channels), np.int8), cupy.empty((count, 33), np.uint32)
         shared = (table, coded, *self._buckets, *self._tables, len(entropy.tables.shortcuts), resume)
@@ -217,5 +219,4 @@ class GpuEntropyCoder:
                 self._decode_latents, (count,), (DECODE_THREADS,), *shared, parity, entropy.latent_channels,
                 prediction.tables, np.uintp(faults.ptr),
             )  # fmt: skip
-        check()  # Only now, while the GPU works: the kernels are safe on any bytes.
         return Symbols(*prediction[:3], np.frombuffer(faults, np.uint8, count))

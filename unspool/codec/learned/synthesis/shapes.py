@@ -1,10 +1,8 @@
 """The shapes that the synthesis network's engines are built for. None of this needs a GPU."""
 
-from pathlib import Path
-
 from unspool.codec.learned.checkpoint import Checkpoint
 from unspool.codec.learned.planning.plan import CANVAS_COLUMNS
-from unspool.common.runtimes import Profile, Shape, cached_plan
+from unspool.common.runtimes import Profile, Shape
 
 
 def canvas_shapes(checkpoint: Checkpoint, rows: int, columns: int) -> dict[str, Shape]:
@@ -16,7 +14,3 @@ def synthesis_profile(checkpoint: Checkpoint) -> Profile:
     sizes = [(1, 1), (min(192, checkpoint.canvas_rows), CANVAS_COLUMNS), (checkpoint.canvas_rows, CANVAS_COLUMNS)]
     smallest, usual, largest = (canvas_shapes(checkpoint, *size) for size in sizes)
     return {name: (smallest[name], usual[name], largest[name]) for name in usual}
-
-
-def synthesis_plan(checkpoint: Checkpoint) -> Path:
-    return cached_plan(checkpoint.synthesis_path.read_bytes(), synthesis_profile(checkpoint))

@@ -9,7 +9,7 @@ from unspool.codec.learned.planning.plan import CANVAS_COLUMNS
 from unspool.codec.learned.synthesis.shapes import canvas_shapes
 from unspool.codec.learned.synthesis.staged_engine import StagedEngine
 from unspool.codec.learned.synthesis.stages import stages_of
-from unspool.codec.learned.synthesis.trial import check_answer, trial_answer
+from unspool.codec.learned.synthesis.trial import is_right, trial_answer, wrong_pixels
 from unspool.common.engines import CapturedEngine, Runnable, fixed_shape_engine
 from unspool.common.runtimes import Shape
 
@@ -40,7 +40,8 @@ class SheetEngines:
         self._checkpoint = checkpoint
         *lower, tallest = sheet_heights(checkpoint)
         reference, self._expected = self._trial(tallest, CANVAS_COLUMNS)
-        check_answer(checkpoint, self._expected)
+        if not is_right(checkpoint, self._expected):
+            raise wrong_pixels(checkpoint)
         wide = {rows: self._agreeing(rows, CANVAS_COLUMNS) for rows in lower} | {tallest: reference}
         self._wide = {rows: engine for rows, engine in wide.items() if engine}
         self.heights = list(self._wide)

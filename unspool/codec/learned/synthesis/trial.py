@@ -26,7 +26,7 @@ def trial_answer(checkpoint: Checkpoint, engine: Runnable, rows: int, columns: i
     return engine.run(inputs)["blocks"][0, : 2 * TRIAL_ROWS, : 2 * TRIAL_COLUMNS].get()
 
 
-def check_answer(checkpoint: Checkpoint, answer: np.ndarray) -> None:
+def is_right(checkpoint: Checkpoint, answer: np.ndarray) -> bool:
     side = CHECKED + checkpoint.halo
     inputs = {
         "latents": _latents(checkpoint)[None, :side, :side].copy(),
@@ -34,8 +34,11 @@ def check_answer(checkpoint: Checkpoint, answer: np.ndarray) -> None:
     }
     corner = np.s_[: 2 * CHECKED, : 2 * CHECKED]
     expected = cpu_session(checkpoint.synthesis_path).run(None, inputs)[0][0][corner].astype(np.float32)
-    if not np.abs(answer[corner] - expected).mean() <= 0.05 * expected.std() + 1e-3:
-        raise SetupError(
-            f"{tensorrt().__name__} {tensorrt().__version__} computes wrong pixels from {checkpoint.synthesis_path} on "
-            'this GPU. Install another version of TensorRT, or choose device "cpu".'
-        )
+    return bool(np.abs(answer[corner] - expected).mean() <= 0.05 * expected.std() + 1e-3)
+
+
+def wrong_pixels(checkpoint: Checkpoint) -> SetupError:
+    return SetupError(
+        f"{tensorrt().__name__} {tensorrt().__version__} computes wrong pixels from {checkpoint.synthesis_path} on "
+        'this GPU. Install another version of TensorRT, or choose device "cpu".'
+    )
