@@ -36,8 +36,9 @@ fuzz: .venv/$(EXTRA)-dev.installed
 	$(BIN)/python -m tests.codec.exact.fuzz_files build/fuzz-exact -max_total_time=300
 	$(BIN)/python -m tests.loading.fuzz_shards build/fuzz-shards -max_total_time=300
 
+# cuda-bindings asks the driver for functions that it may lack, which would count as errors. Failed calls raise in Python.
 sanitize: .venv/$(EXTRA)-dev.installed
-	compute-sanitizer --error-exitcode 1 $(BIN)/python -m tests.codec.hostile_on_gpu
+	compute-sanitizer --error-exitcode 1 --report-api-errors no $(BIN)/python -m tests.codec.hostile_on_gpu
 	compute-sanitizer --error-exitcode 1 $(BIN)/python -m tests.codec.exact.hostile_on_gpu
 
 $(BIN)/pip:
