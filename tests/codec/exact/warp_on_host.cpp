@@ -1,4 +1,5 @@
 // Runs the kernels without a GPU. Each lane of a warp is a coroutine, and a barrier passes control to the next one.
+#include <math.h>
 #include <ucontext.h>
 
 #include <algorithm>
