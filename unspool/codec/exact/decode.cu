@@ -32,7 +32,7 @@ __device__ unsigned warp_crc32(const unsigned char *bytes, long long length) {
   return crc;
 }
 
-// Rounds as a division does, given the rounded reciprocal (Brisebarre, Muller and Raina, 2004), in fewer instructions.
+// Rounds as a division does, given the rounded reciprocal, in fewer instructions.
 __device__ inline float divided(float value, const float *divisor) {
   const float reciprocal = __ldg(divisor + 1), quotient = value * reciprocal;
   return fmaf(fmaf(-quotient, __ldg(divisor), value), reciprocal, quotient);

@@ -30,11 +30,12 @@ def synthesis_profile(checkpoint: Any, native: bool) -> Profile:
 
 
 def synthesis_engine_file(checkpoint: Any, native: bool) -> Path:
+    profile = synthesis_profile(checkpoint, native)
     if native or not gpu_count():
-        return engine_file(checkpoint.synthesis_path, synthesis_profile(checkpoint, native), native)
+        return engine_file(checkpoint.synthesis_path, profile, native)
     from unspool.serving.launcher.engine_trials import right_synthesis_plan
 
-    return right_synthesis_plan(checkpoint, synthesis_profile(checkpoint, native))
+    return right_synthesis_plan(checkpoint, profile)
 
 
 def network_engine_file(graph: Path, config: Any, native: bool) -> Path:

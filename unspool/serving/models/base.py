@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import itertools
 import json
 import math
 import os
@@ -97,11 +96,11 @@ class Model:
     def execute(self, calls: list[Call]) -> list[Response] | None:
         try:
             with self.rest_timer.working():
-                try:
-                    if not self.started:
+                if not self.started:
+                    try:
                         self.start()
-                except Exception as error:  # The GPU may be full now, and not at the next request.
-                    return [self.fail(call, error) for call in calls]
+                    except Exception as error:  # The GPU may be full now, and not at the next request.
+                        return [self.fail(call, error) for call in calls]
                 if self.device == "gpu":
                     self.prepare_gpu()
                 return self.deliver(calls)
@@ -135,19 +134,14 @@ class Model:
         # Returned together, GPU outputs are copied together: if one caller's shared memory is too small, Triton copies
         # none, and sends the others whatever their buffers held before.
         # Each sending is a round trip to Triton, so if all are small and on the host, they are returned all the same.
-        answers, small = self.responses(calls), {}
-        for call, response in answers:
-            if not (self.feeds_ensemble or is_small_on_host(response)):
-                send(call, response)
-                break
-            small[call] = response
-        else:
-            return [small[call] for call in calls]
-        del response
-        for call, response in itertools.chain(small.items(), answers):
-            send(call, response)
-            del response  # before the next one is made
-        return None
+        held, together = {}, True
+        for call, response in self.responses(calls):
+            held[call] = response
+            together = together and (self.feeds_ensemble or is_small_on_host(response))
+            del response  # so that a sent one is freed before the next is made
+            while held and not together:
+                send(*held.popitem())
+        return [held[call] for call in calls] if together else None
 
     def responses(self, calls: list[Call]) -> Iterator[tuple[Call, Response]]:
         excess = self.backlog.excess(len(calls)) if self.backlog else 0

@@ -47,9 +47,7 @@ class PlanOnGpu(NamedTuple):
     pieces: np.uintp
     coded: np.uintp
     memory: object
-    check: Callable[
-        [], None
-    ]  # of the coded bytes. `GpuBackend.decode` calls it, and only that is given unchecked ones.
+    check: Callable[[], None]  # of the coded bytes. Only `GpuBackend.decode` is given unchecked ones, and calls it.
 
 
 def uploaded(plan: Plan) -> PlanOnGpu:

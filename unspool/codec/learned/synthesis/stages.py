@@ -49,8 +49,9 @@ def stages_of(model: onnx.ModelProto) -> Stages | None:
         return source if is_harmless and copies == [["inside"]] * 4 else ""
 
     cuts = [name for name in makers if unmasked(name)]
-    if len(cuts) != 2 or not folded(unmasked(cuts[0])):
+    if len(cuts) != 2:
         return None
+    coarse_end, fine_end = folded(unmasked(cuts[0])), unmasked(cuts[1])
     widths = {
         tensor.name: tensor.type.tensor_type.shape.dim[1].dim_value
         for tensor in graph.value_info
@@ -62,13 +63,13 @@ def stages_of(model: onnx.ModelProto) -> Stages | None:
         if inputs_of(node.output[0], "Transpose", perm=[0, 3, 1, 2]) == ["latents"]
     ]
     ends = inputs_of("blocks", "Transpose", perm=[0, 2, 3, 1])
-    channels = widths.get(folded(unmasked(cuts[0])), 0) // 4
-    if len(starts) != 1 or not ends or not channels or channels % 8 or widths.get(unmasked(cuts[1])) != channels:
+    channels = widths.get(coarse_end, 0) // 4
+    if len(starts) != 1 or not ends or not channels or channels % 8 or widths.get(fine_end) != channels:
         return None
     latents, blocks = (tensor.type.tensor_type.shape.dim[3].dim_value for tensor in (graph.input[0], graph.output[0]))
     parts = [
-        _part(model, starts[0], folded(unmasked(cuts[0])), latents, 4 * channels),
-        _part(model, cuts[0], unmasked(cuts[1]), channels, channels),
+        _part(model, starts[0], coarse_end, latents, 4 * channels),
+        _part(model, cuts[0], fine_end, channels, channels),
         _part(model, cuts[1], ends[0], channels, blocks),
     ]
     return Stages(parts[0], parts[1], parts[2], channels) if all(parts) else None
