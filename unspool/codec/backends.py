@@ -58,7 +58,9 @@ def _learned_backend(device: Device, checkpoint: Checkpoint, synthesize: Synthes
     if device == "gpu":
         from unspool.codec.learned.gpu import GpuBackend
 
-        return GpuBackend(checkpoint, synthesize)
+        # The pool could cut its tables from a huge block, which it could then never free.
+        with array_module("gpu").cuda.using_allocator(None):
+            return GpuBackend(checkpoint, synthesize)
     from unspool.codec.learned.cpu import CpuBackend
 
     return CpuBackend(checkpoint, synthesize)

@@ -1,4 +1,4 @@
-"""Tuning glibc's heap in a server's processes. Nothing here changes a result.
+"""Tuning glibc's heap in Unspool's own processes. Nothing here changes a result.
 
 By default glibc hands a request's megabytes back to the kernel, and the next request faults every page in again. The
 library never tunes the heap of a program that imports it.

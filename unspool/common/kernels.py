@@ -29,9 +29,13 @@ class Kernels:
     """The `extern "C"` kernels of some source files, compiled as one unit on first use on each GPU.
 
     `preamble` goes before the files. It is for `c_struct` and `c_constants`, so that each is declared once.
+    `most_shared_bytes` names kernels that should leave the rest of a multiprocessor's shared memory to its cache.
     """
 
-    def __init__(self, folder: Path, *files: str, preamble: str = "") -> None:
+    def __init__(
+        self, folder: Path, *files: str, preamble: str = "", most_shared_bytes: dict[str, int] | None = None
+    ) -> None:
+        self._most_shared_bytes = most_shared_bytes or {}
         self._paths, self._preamble = [folder / file for file in files], preamble
         self._loaded: dict[tuple[str, int], Any] = {}
 
@@ -45,7 +49,11 @@ class Kernels:
 
         key = name, cupy.cuda.runtime.getDevice()
         if key not in self._loaded:
-            self._loaded[key] = cupy.RawModule(code=self.source, options=OPTIONS).get_function(name)
+            kernel = cupy.RawModule(code=self.source, options=OPTIONS).get_function(name)
+            if wanted := self._most_shared_bytes.get(name):
+                whole = cupy.cuda.Device().attributes["MaxSharedMemoryPerMultiprocessor"]
+                kernel.preferred_shared_memory_carveout = min(100, 100 * wanted // whole)
+            self._loaded[key] = kernel
         return self._loaded[key]
 
     def launch(

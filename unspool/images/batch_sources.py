@@ -13,6 +13,7 @@ from unspool.common.devices import Array, Device, array_module, to_host
 from unspool.common.errors import InputError
 from unspool.common.forks import per_process
 from unspool.common.sources import Region, Source, changed
+from unspool.common.threads import StartedJobs, host_threads
 from unspool.images.formats import sniff
 from unspool.images.reading import describe_image, read_picture
 from unspool.images.tiff_reading import picture_dtype, shown_pixels
@@ -21,7 +22,6 @@ from unspool.tiff.file_bytes import FileBytes
 from unspool.tiff.layout import Layout
 from unspool.tiff.pages import SeveralPagesError
 from unspool.tiff.reading import run_tasks, stored_tasks
-from unspool.tiff.threads import StartedJobs, host_threads
 from unspool.tiff.values import as_shown, check_viewable, coefficients, needs_colouring, stored_window
 
 if TYPE_CHECKING:

@@ -11,6 +11,7 @@ from tifffile import COMPRESSION, PHOTOMETRIC
 from unspool.common.cores import core_count
 from unspool.common.errors import InputError
 from unspool.common.sources import Source, source_bytes
+from unspool.common.threads import MAX_WORKERS
 from unspool.images.formats import sniff
 from unspool.images.reading import read_image
 from unspool.images.tiff_reading import picture_dtype
@@ -19,7 +20,6 @@ from unspool.tiff.directories import STRIP_COUNTS, TILE_COUNTS
 from unspool.tiff.engine import check_size
 from unspool.tiff.layout import Layout
 from unspool.tiff.opening import open_tiff
-from unspool.tiff.threads import MAX_WORKERS
 
 MAX_DALI_BANDS = 32
 DALI_COMPRESSIONS = (COMPRESSION.NONE, COMPRESSION.LZW, COMPRESSION.ADOBE_DEFLATE, COMPRESSION.DEFLATE)

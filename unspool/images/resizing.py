@@ -15,8 +15,8 @@ import numpy as np
 from unspool.common.devices import Array, array_module
 from unspool.common.jit import jit
 from unspool.common.kernels import Kernels, c_constants, c_struct
+from unspool.common.threads import Job, StartedJobs, host_threads
 from unspool.tiff.engine import convert_on_cpu
-from unspool.tiff.threads import Job, StartedJobs, host_threads
 
 SAMPLE_TYPES = {np.dtype(name): code for code, name in enumerate(["uint8", "uint16", "int16", "float32"])}
 THREADS = 256

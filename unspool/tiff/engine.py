@@ -17,10 +17,10 @@ from unspool.common.devices import Array
 from unspool.common.errors import InputError
 from unspool.common.limits import check_limit, limit
 from unspool.common.sources import Region
+from unspool.common.threads import MAX_WORKERS, share_out
 from unspool.tiff.layout import Layout
 from unspool.tiff.segments import decode_slab
 from unspool.tiff.slabs import Slab, cut_slabs, is_sliceable
-from unspool.tiff.threads import MAX_WORKERS, share_out
 from unspool.tiff.values import coloured, needs_colouring
 
 WORKING_BYTES = 256 * 2**20

@@ -16,8 +16,8 @@ import numpy as np
 from unspool.common.errors import InputError
 from unspool.common.memory_file import MemoryFile
 from unspool.common.sources import Source, changed, file_version, source_bytes
+from unspool.common.threads import Job
 from unspool.tiff.directories import Read
-from unspool.tiff.threads import Job
 
 Copy: TypeAlias = Callable[[np.ndarray, np.ndarray], None]  # target, source
 PIECE_BYTES = 16 * 2**20  # copied by one thread; smaller pieces lose more to waking threads than they gain

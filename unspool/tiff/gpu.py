@@ -16,11 +16,11 @@ import cupyx
 import numpy as np
 
 from unspool.common.devices import Array
+from unspool.common.threads import MAX_WORKERS, StartedJobs, host_threads
 from unspool.tiff.engine import Task
 from unspool.tiff.kernels import KERNELS, THREADS
 from unspool.tiff.slabs import Slab
 from unspool.tiff.staging import Staging
-from unspool.tiff.threads import MAX_WORKERS, StartedJobs, host_threads
 from unspool.tiff.uploads import Upload, group_uploads
 
 SCRATCH_BYTES = 320 * 2**20

@@ -14,11 +14,11 @@ from tifffile import COMPRESSION, PHOTOMETRIC
 
 from unspool.common.errors import InputError
 from unspool.common.jpeg_ends import END_MARKER, decoded_without_end
+from unspool.common.threads import Job
 from unspool.tiff.file_bytes import Copy, FileBytes, copy_jobs
 from unspool.tiff.layout import JPEG_COMPRESSIONS, LIBTIFF_COMPRESSIONS
 from unspool.tiff.opening import damaged, open_tiff
 from unspool.tiff.slabs import BYTE_COMPRESSIONS, SPARE_BYTES, Slab, holds_plain_bytes, is_sliceable, is_subsampled
-from unspool.tiff.threads import Job
 
 Decode = Callable[[int, np.ndarray, np.ndarray, int], None]  # a segment's index, its bytes, a target, and its size
 

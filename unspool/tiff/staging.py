@@ -3,9 +3,9 @@
 import numpy as np
 
 from unspool.common.streaming_copy import streaming_copy
+from unspool.common.threads import Job
 from unspool.tiff.file_bytes import copy_jobs
 from unspool.tiff.segments import decode_slab, fill_jobs
-from unspool.tiff.threads import Job
 from unspool.tiff.uploads import COLOURING_GROWTH, GAP_BYTES, TABLE_BYTES, Upload
 from unspool.tiff.values import coloured
 

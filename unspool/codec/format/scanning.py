@@ -7,6 +7,7 @@ the files go through `parse`, which does.
 
 import ctypes
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -16,12 +17,15 @@ from unspool.codec.format.bitstream import Header, parse
 from unspool.codec.format.header import SEALED, crc32
 from unspool.codec.format.version2 import START
 from unspool.common.addresses import bytes_at
+from unspool.common.cores import core_count
 from unspool.common.errors import InputError
 from unspool.common.jit import jit
 from unspool.common.sources import changed
 from unspool.common.streaming_copy import streaming_copy
+from unspool.common.threads import run_together
 
 MOST_KINDS = 32
+COPYING_THREADS, BYTES_A_THREAD = 4, 2**20  # The GPU waits for a batch's first copy.
 KIND, HEIGHT, WIDTH, _ADDRESS, _SIZE, _SETTINGS, _INDEX, _END, _FIRST_TILE, _COLUMNS = range(10)
 _LONGEST_HEADER, _LONGEST_SIDE = 2**14, 2**20
 _FLAGS_IN_SETTINGS, _POLYNOMIAL = 3, 0xEDB88320
@@ -45,7 +49,10 @@ class ScannedTiles:
         self.lengths = np.ascontiguousarray(self._tiles[:, 1])
 
     def copy_into(self, room: np.ndarray) -> Callable[[], None]:
-        _join(self._tiles, room)
+        parts = min(core_count(COPYING_THREADS), 1 + len(room) // BYTES_A_THREAD)
+        cuts, ends = [len(self._tiles) * part // parts for part in range(parts + 1)], np.r_[0, self.lengths.cumsum()]
+        jobs = [functools.partial(_join, self._tiles[a:b], room[ends[a] :]) for a, b in itertools.pairwise(cuts)]
+        run_together(jobs)
         return functools.partial(self._check, room)
 
     def _check(self, room: np.ndarray) -> None:

@@ -1,6 +1,6 @@
 """What the codec needs from a device. `CpuBackend` and `GpuBackend` provide it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import Any, NamedTuple, Protocol, TypeAlias
@@ -36,7 +36,7 @@ class Prediction(NamedTuple):
 class Quantized(NamedTuple):
     symbols: Array  # int16 [latents, channels]
     skips: Array | None  # int32 [tiles, 2]: each pass's first coded table, if there are two passes
-    overflowed: Array  # whether any latent was not finite
+    overflowed: Array  # whether any latent was not finite. Read it after `encode_tiles`.
 
 
 class Symbols(NamedTuple):
@@ -70,6 +70,9 @@ class Backend(Protocol):
 
     def active(self) -> AbstractContextManager[object]:
         """Hold the device for one call, whose results are finished when the block ends."""
+
+    def on_device(self, images: Sequence[Array]) -> Iterator[Array]:
+        """Each in turn, contiguous and in this machine's byte order."""
 
     def analyse(
         self, image: Array, window: tuple[slice, slice], bands: range, ranges: np.ndarray, setting: Setting

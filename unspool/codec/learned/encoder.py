@@ -60,9 +60,8 @@ class Encoder:
     ) -> Iterator[tuple[int, Array, Array]]:
         """Yield each tile's image number, latents and hyper-latents, and add each image's header to `headers`."""
         refiner = self._refiner(setting) if effort > 1 else None
-        for number, given in enumerate(images):
-            shape, dtype = given.shape, given.dtype.newbyteorder("=")
-            image = self._xp.asarray(given.astype(dtype, copy=False), order="C").reshape(*shape[:2], -1)
+        for number, given in enumerate(self._backend.on_device(images)):
+            shape, dtype, image = given.shape, given.dtype, given.reshape(*given.shape[:2], -1)
             groups, ranges = band_groups(image.shape[2]), value_ranges(image)
             tile, lanes = _tile_and_lanes(*shape[:2], tiles_choose=bool(self._checkpoint.entropy.context))
             bands = bytes(map(len, groups)), tuple(ranges.ravel().tolist())

@@ -9,6 +9,7 @@ from unspool.common.kernels import Kernels, c_constants, c_struct
 
 LAYER_POSITIONS, LAYER_THREADS = 128, 256  # of one block of scales.cu
 DECODE_THREADS, ENCODE_THREADS = 64, 512
+DECODING_SHARED_BYTES = 96 * 2**10  # of a multiprocessor. The rest is the cache that holds the buckets.
 
 KERNELS = Kernels(
     Path(__file__).parent,
@@ -46,5 +47,6 @@ KERNELS = Kernels(
         SIGNED_FACTOR=model.SIGNED_FACTOR,
         STEP_OCTAVE=STEP_OCTAVE,
     ),
+    most_shared_bytes={"decode_latents": DECODING_SHARED_BYTES},
 )
 launch = KERNELS.launch

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 import torch
 
+from unspool.common.prefetch import ahead
 from unspool.loading.fields.collation import collate, collate_nested
 from unspool.loading.fields.selection import Selection
 from unspool.loading.order.batches import Refused
 from unspool.loading.order.epochs import Epoch
 from unspool.loading.order.global_seeds import restored_afterwards
 from unspool.loading.runtime.pipelines import DecoderError, Images, Pipelines
-from unspool.loading.runtime.prefetch import ahead
 from unspool.loading.runtime.preparation import PreparedBatch, Preparer
 from unspool.loading.runtime.workers import Workers
 

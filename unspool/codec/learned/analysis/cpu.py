@@ -1,6 +1,7 @@
 """From pixels to latents on the CPU, with ONNX Runtime."""
 
 import functools
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,9 @@ class CpuAnalysis:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
         self._session = functools.cache(cpu_session)
+
+    def on_device(self, images: Sequence[np.ndarray]) -> Iterator[np.ndarray]:
+        return (np.ascontiguousarray(image, image.dtype.newbyteorder("=")) for image in images)
 
     def _run_encoder(self, graph: Path, features: np.ndarray, latent_size: int, setting: Setting) -> np.ndarray:
         session = self._session(graph)

@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 
 from unspool.codec.format.bitstream import CELL_LATENTS, STEP_OCTAVE
+from unspool.codec.learned.analysis.uploads import uploads
 from unspool.codec.learned.backend import ANALYSIS_WINDOW, HYPER_WINDOW, Setting
 from unspool.codec.learned.checkpoint import Checkpoint
 from unspool.codec.learned.kernels import launch
@@ -16,6 +17,8 @@ from unspool.common.runtimes import Shape
 
 
 class GpuAnalysis:
+    on_device = staticmethod(uploads)
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
         self._engine = functools.cache(_encoder_engine)

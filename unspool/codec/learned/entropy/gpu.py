@@ -1,6 +1,5 @@
 """Entropy coding on the GPU: the integer networks and rANS."""
 
-import functools
 import itertools
 import math
 from collections.abc import Callable
@@ -18,7 +17,6 @@ from unspool.codec.learned.entropy.model import GAINS, Layer
 from unspool.codec.learned.kernels import (
     DECODE_THREADS,
     ENCODE_THREADS,
-    KERNELS,
     LAYER_POSITIONS,
     LAYER_THREADS,
     launch,
@@ -29,7 +27,7 @@ from unspool.common.devices import Array
 READ_PAST = 256  # The rANS kernels read a tile's states before they check its length, and its bytes 16 at a time.
 SECOND_PASS_DENSITY = 3  # A layer runs at 2^density positions of each cell.
 FILLING_BLOCKS = 1024  # With fewer blocks than this, a layer's outputs are shared out among more.
-DECODING_SHARED_BYTES = 96 * 2**10  # of a multiprocessor. The rest is the cache that holds the buckets.
+USUAL_TILE_BYTES = 2**15  # are fetched before the lengths are known, which saves a wait.
 NULL = np.uintp(0)
 
 
@@ -80,6 +78,23 @@ def roomy(shape: tuple[int, ...], dtype: type) -> cupy.ndarray:
     return cupy.ndarray(shape, dtype, cupy.cuda.alloc(-(-size // unit) * unit))
 
 
+def _mapped(count: int, dtype: type) -> np.ndarray:
+    """An empty array in the host's memory, to which kernels can write. That saves a copy and a wait."""
+    return np.frombuffer(cupy.cuda.alloc_pinned_memory(count * np.dtype(dtype).itemsize), dtype, count)
+
+
+def _row_starts(rows: cupy.ndarray, most: int) -> np.ndarray:
+    """The first bytes of each row, once the current stream's work is done."""
+    (count, length), stream, runtime = rows.shape, cupy.cuda.get_current_stream(), cupy.cuda.runtime
+    width = min(most, length)
+    starts = _mapped(count * width, np.uint8).reshape(count, width)
+    runtime.memcpy2DAsync(
+        starts.ctypes.data, width, rows.data.ptr, length, width, count, runtime.memcpyDeviceToHost, stream.ptr
+    )
+    stream.synchronize()
+    return starts
+
+
 def or_null(array: cupy.ndarray | None) -> Array:
     return NULL if array is None else array
 
@@ -90,7 +105,6 @@ class GpuEntropyCoder:
         entropy = self._entropy
         self._tables = [cupy.asarray(array) for array in entropy.tables]
         self._buckets = [cupy.asarray(array) for array in bucket_arrays(entropy.tables)]
-        self._vision_marks = cupy.asarray(entropy.vision_marks)
         self._reciprocals = cupy.asarray(np.uint32(2**32 - 1) // (entropy.tables.entries >> 16))
         self._layers = {id(layer): _layer_arrays(layer) for layer in (*entropy.layers, *(entropy.context or ())[:2])}
         self._activity = entropy.context and cupy.asarray(entropy.context.activity)
@@ -163,7 +177,8 @@ class GpuEntropyCoder:
 
     def quantize(self, tiles: Tiles, latents: cupy.ndarray, prediction: Prediction) -> Quantized:
         tables, means, gains, (cells, _) = prediction
-        symbols, overflowed = cupy.empty_like(tables), cupy.zeros((), np.uint8)
+        symbols, overflowed = cupy.empty_like(tables), _mapped(1, np.uint8)
+        overflowed[:] = 0
         skips = self._entropy.context and cupy.full((len(tiles), 2), self._checkpoint.skipped_tables, np.int32)
         most = max(tile.rows * tile.columns for tile in tiles)
         size = (-(-most // len(self._entropy.passes)), len(tiles)), (64,)
@@ -175,7 +190,7 @@ class GpuEntropyCoder:
             if skips is not None:
                 launch("limit_skips", *size, *shared, skips)
             rounding = (self._rounding, self._rounding.shape[1])
-            launch("quantize", *size, *shared, or_null(skips), *rounding, symbols, overflowed)
+            launch("quantize", *size, *shared, or_null(skips), *rounding, symbols, np.uintp(overflowed.ctypes.data))
         return Quantized(symbols, skips, overflowed)
 
     def encode_tiles(
@@ -184,22 +199,16 @@ class GpuEntropyCoder:
         cells, hyper_channels, channels = prediction.context[0], hyper.shape[1], self._entropy.latent_channels
         room = 64 + max(tile.cells[0] * tile.cells[1] for tile in tiles) * (CELL_LATENTS**2 * channels + hyper_channels)
         work, listed = cupy.empty((len(tiles), room), np.uint64), cupy.empty((len(tiles), room), np.int16)
-        coded, lengths = cupy.empty((len(tiles), 4 * room), np.uint8), cupy.empty(len(tiles), np.int32)
+        coded, lengths = cupy.empty((len(tiles), 4 * room), np.uint8), _mapped(len(tiles), np.int32)
         launch(
             "encode_tiles", (len(tiles),), (ENCODE_THREADS,), cells.tiles, *self._tables[:2], self._reciprocals,
             hyper_channels, hyper, cells.hyper_tables, channels, quantized.symbols, prediction.tables,
-            or_null(quantized.skips), room, work, listed, coded, lengths,
+            or_null(quantized.skips), room, work, listed, coded, np.uintp(lengths.ctypes.data),
         )  # fmt: skip
-        lengths = lengths.get()
-        heads = coded[:, : int(lengths.max())].get()
+        heads = _row_starts(coded, USUAL_TILE_BYTES)
+        if lengths.max() > heads.shape[1]:
+            heads = _row_starts(coded, int(lengths.max()))
         return [head[:length].tobytes() for head, length in zip(heads, lengths, strict=True)]
-
-    @functools.cached_property
-    def _decode_latents(self) -> str:
-        """The kernel's name, once the driver has been told how much cache it needs."""
-        most = cupy.cuda.Device().attributes["MaxSharedMemoryPerMultiprocessor"]
-        KERNELS.load("decode_latents").preferred_shared_memory_carveout = min(100, 100 * DECODING_SHARED_BYTES // most)
-        return "decode_latents"
 
     def decode_tiles(self, plan: Plan) -> Symbols:
         table, _, coded, *_ = uploaded(plan)
@@ -209,12 +218,12 @@ class GpuEntropyCoder:
         arguments = (entropy.prefix_bytes, entropy.hyper_channels, cells.hyper_tables, hyper)
         launch("decode_hyper", (count,), (DECODE_THREADS,), *shared, *arguments)
         prediction = self._predict(plan.tiles, cells, hyper)
-        faults = cupy.cuda.alloc_pinned_memory(count)  # The kernel writes to the host directly, which saves a wait.
+        faults = _mapped(count, np.uint8)
         for parity in entropy.passes:
             if parity == 1:
                 self.predict_second_pass(plan.tiles, prediction, prediction.tables)
             launch(
-                self._decode_latents, (count,), (DECODE_THREADS,), *shared, parity, entropy.latent_channels,
-                prediction.tables, np.uintp(faults.ptr),
+                "decode_latents", (count,), (DECODE_THREADS,), *shared, parity, entropy.latent_channels,
+                prediction.tables, np.uintp(faults.ctypes.data),
             )  # fmt: skip
-        return Symbols(*prediction[:3], np.frombuffer(faults, np.uint8, count))
+        return Symbols(*prediction[:3], faults)

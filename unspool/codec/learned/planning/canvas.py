@@ -72,16 +72,26 @@ def pieces_between(pieces: np.ndarray, top: int, bottom: int) -> tuple[int, int]
 def _shelve(
     pieces: np.ndarray, width: int, top: int, height: int, used: int
 ) -> tuple[np.ndarray, tuple[int, int, int]]:
-    """Put each piece, tallest first, on the first shelf with room. Return them by row, and the last shelf."""
-    shelves = [(top, height, used)]
+    """Put each piece, tallest first, on the first shelf with room. Return them by row, and the last shelf.
+
+    What a piece leaves of its shelf's height becomes a shelf too, if the lowest piece would fit there.
+    """
+    shelves, lowest = [(top, height, used)], pieces[:, 2].min()
+    last_top, last_height, last_used = top, height, used
     for index in np.argsort(-pieces[:, 2], kind="mergesort"):
         rows, columns = pieces[index, 2], pieces[index, 3]
         number = 0
         while number < len(shelves) and (rows > shelves[number][1] or shelves[number][2] + columns > width):
             number += 1
         if number == len(shelves):
-            shelves.append((shelves[-1][0] + shelves[-1][1] + 1, rows, 0))
+            last_top, last_height, last_used = last_top + last_height + 1, rows, 0
+            shelves.append((last_top, last_height, last_used))
         top, height, used = shelves[number]
         pieces[index, 0], pieces[index, 1] = top, used
+        if height - rows > lowest:
+            shelves.insert(number + 1, (top + rows + 1, height - rows - 1, used))
+            height = rows
         shelves[number] = (top, height, used + columns + 1)
-    return pieces[np.argsort(pieces[:, 0], kind="mergesort")], shelves[-1]
+        if top >= last_top:
+            last_used = max(last_used, used + columns + 1)
+    return pieces[np.argsort(pieces[:, 0], kind="mergesort")], (last_top, last_height, last_used)

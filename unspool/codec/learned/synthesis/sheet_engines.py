@@ -49,7 +49,8 @@ class SheetEngines:
         for rows in SMALL_ENGINE_ROWS:
             if engine := self._agreeing(rows, SMALL_SHEET):
                 self._small = CapturedEngine(engine, canvas_shapes(checkpoint, rows, SMALL_SHEET))
-                self._small_sheet = [array[:, :SMALL_SHEET] for array in self._small.inputs.values()]
+                # The engine's own `latents` and `inside`. Filling them saves a copy.
+                self.small_sheet = [array[:, :SMALL_SHEET] for array in self._small.inputs.values()]
                 break
 
     def _trial(self, rows: int, columns: int) -> tuple[Runnable, np.ndarray]:
@@ -64,16 +65,10 @@ class SheetEngines:
     def takes_small_sheets(self) -> bool:
         return self._small is not None
 
-    def blank_small_sheet(self) -> list[cupy.ndarray]:
-        """The small engine's own `latents` and `inside`, which saves a copy."""
-        for array in self._small_sheet:
-            array.data.memset_async(0, array.nbytes)
-        return self._small_sheet
-
     def run(self, latents: cupy.ndarray, inside: cupy.ndarray) -> cupy.ndarray:
         if self._small is None or latents.shape[2] == CANVAS_COLUMNS:
             return self._wide[latents.shape[1]].run({"latents": latents, "inside": inside})["blocks"]
-        if latents is not self._small_sheet[0]:
-            for target, given in zip(self._small_sheet, (latents, inside), strict=True):
+        if latents is not self.small_sheet[0]:
+            for target, given in zip(self.small_sheet, (latents, inside), strict=True):
                 cupy.copyto(target, given)
         return self._small.run()[:, : 2 * SMALL_SHEET]

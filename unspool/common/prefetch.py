@@ -1,4 +1,4 @@
-"""Keeping workers and the device busy with the batches ahead of the one being used."""
+"""Starting work on the items ahead of the one being used."""
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable

@@ -17,7 +17,7 @@ Item = TypeVar("Item")
 @per_process
 def host_threads() -> ThreadPoolExecutor:
     """Kept between calls, because starting threads can take a fifth of one. No job in it may wait for another."""
-    return ThreadPoolExecutor(core_count(MAX_WORKERS), "unspool-tiff")
+    return ThreadPoolExecutor(core_count(MAX_WORKERS), "unspool-host")
 
 
 class StartedJobs:
@@ -36,6 +36,16 @@ class StartedJobs:
         self.wait()
         while self._futures:
             self._futures.pop(0).result()  # a failed future kept here would form a cycle with its traceback
+
+
+def run_together(jobs: Sequence[Job]) -> None:
+    """This thread takes the first, so a lone job wakes no other."""
+    others = StartedJobs(host_threads(), jobs[1:])
+    try:
+        jobs[0]()
+    finally:
+        others.wait()
+    others.finish()
 
 
 def share_out(pool: Executor, items: Sequence[Item], workers: Sequence[Callable[[Item], None]]) -> None:
