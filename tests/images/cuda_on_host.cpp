@@ -1,4 +1,4 @@
-// Runs the resizing kernel without a GPU. Its threads never wait for each other, so they can run one by one.
+// Runs the resizing kernels without a GPU. Their threads never wait for each other, so they can run one by one.
 #include <math.h>
 
 #define __device__
@@ -17,4 +17,12 @@ extern "C" void launch_resample(unsigned blocks, unsigned bands, unsigned count,
       for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x)
         for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x)
           resample(images, band_offsets, terms, height, width, is_half, result);
+}
+
+extern "C" void launch_resample_rgb8(unsigned pixels, unsigned count, Resampled *images, int is_cubic, int sample_bytes,
+                                     const float *terms, void *result) {
+  blockDim = {1, 1, 1}, threadIdx = {0, 0, 0};
+  for (blockIdx.y = 0; blockIdx.y < count; ++blockIdx.y)
+    for (blockIdx.x = 0; blockIdx.x < pixels; ++blockIdx.x)
+      resample_rgb8(images, is_cubic, sample_bytes, terms[0], terms[1], terms[2], terms[3], terms[4], terms[5], result);
 }

@@ -1,10 +1,6 @@
-import ctypes
 import io
-import shutil
-import subprocess
 import tracemalloc
 import warnings
-from pathlib import Path
 
 import imagecodecs
 import numpy as np
@@ -15,6 +11,7 @@ from PIL import Image
 from torchvision.transforms.v2 import functional
 
 import unspool
+from tests.images.emulation import kernels_on_host
 from tests.images.test_colours import FILES
 from tests.images.test_reading import saved
 from tests.tiff.files import noise, one_strip, pages, read, tiff
@@ -200,11 +197,6 @@ def test_bad_requests(device, sources, options, message):
 
 
 def test_the_cuda_kernel_compiled_for_the_host_agrees_with_the_cpu(tmp_path):
-    if not shutil.which("g++"):
-        pytest.skip("needs g++")
-    (tmp_path / "source.cu").write_text(resizing.KERNELS.source)
-    source, library = Path(__file__).with_name("cuda_on_host.cpp"), tmp_path / "kernel.so"
-    subprocess.run(["g++", "-shared", "-fPIC", "-I", tmp_path, source, "-o", library], check=True)
     terms = np.array([[9, 0], [-1, 1], [255, 4095], [0.5, 0], [2, 1]], np.float32)
     sources = [PHOTO, DEEP.swapaxes(0, 1)[::-1], DEEP.view(np.int16)[:9, :8], noise((30, 25, 3), np.float32)]
     images = [resizing.Resizing(pixels, (2, 0), terms, (30, 25), (3, 4), 3 - n) for n, pixels in enumerate(sources)]
@@ -212,7 +204,7 @@ def test_the_cuda_kernel_compiled_for_the_host_agrees_with_the_cpu(tmp_path):
     resizing.resize_into(expected, images)
     tables = resizing.kernel_tables(images, [pixels.ctypes.data for pixels in sources])
     arguments = *(table.ctypes for table in tables), 20, 19, 0, found.ctypes
-    ctypes.CDLL(str(library)).launch_resample(2, 2, 4, 256, 1, 1, *arguments)
+    kernels_on_host(tmp_path).launch_resample(2, 2, 4, 256, 1, 1, *arguments)
     assert_allclose(found, expected, rtol=1e-5, atol=1e-4)
 
 

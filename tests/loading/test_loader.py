@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import closing
 from itertools import islice
 from pathlib import Path
 
@@ -27,6 +28,7 @@ from unspool.codec import read_header
 from unspool.common.devices import to_host
 from unspool.dali import neural_codec
 from unspool.loading.fields.shared_codec import shared_codec
+from unspool.loading.runtime.workers import Workers
 from unspool.torch import Loader, is_image_file, load_image
 
 AUGMENT = transforms.Compose(
@@ -337,3 +339,16 @@ def test_an_abandoned_loader_leaves_nothing_behind(tars):
 def test_bad_arguments(options, message, tars):
     with pytest.raises(InputError, match=message):
         Loader(tars, **{"device": "cpu", **options})
+
+
+def test_a_workers_large_results_share_memory_only_once_dropped():
+    def make(value):
+        return workers.submit("full", 2**21, value).result()
+
+    with closing(Workers(np, 1)) as workers:
+        first, part = make(1), make(2)[5:]
+        address = first.ctypes.data
+        del first
+        later = [make(3), make(4)]
+    assert address in [array.ctypes.data for array in later]
+    assert [np.unique(array).tolist() for array in (part, *later)] == [[2], [3], [4]]

@@ -13,7 +13,7 @@ from PIL import Image
 from unspool.common.jpeg_ends import decoded_if_whole, decoded_without_end
 from unspool.images.header import PhotoHeader
 
-END, SCAN, JFIF, EXIF, ICC, COMMENT = 0xD9, 0xDA, 0xE0, 0xE1, 0xE2, 0xFE
+END, SCAN, JFIF, EXIF, ICC, ADOBE, COMMENT = 0xD9, 0xDA, 0xE0, 0xE1, 0xE2, 0xEE, 0xFE
 FRAMES = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 PROGRESSIVE_FRAMES = {0xC2, 0xC6, 0xCA, 0xCE}
 FIRST_ARITHMETIC_FRAME = 0xC9
@@ -28,13 +28,35 @@ class Segment(NamedTuple):
 
 
 def read_jpeg_header(data: np.ndarray) -> PhotoHeader:
-    head = []
-    for segment in _segments(data.data):
+    return _header(data.data, _head(data.data))
+
+
+def plain_jpeg_size(data: bytes) -> tuple[int, int] | None:
+    """Height and width of a complete, upright, 8-bit, gray or YCbCr JPEG, about which all decoders agree."""
+    if not (data.startswith(b"\xff\xd8\xff") and data.endswith(b"\xff\xd9")):
+        return None
+    try:
+        header = _header(view := memoryview(data), head := _head(view))
+    except (ValueError, struct.error):  # The full decoder will put it into words.
+        return None
+    frames = [body for marker, body, _ in head if marker in FRAMES]
+    is_jfif = any(marker == JFIF and body[:4] == b"JFIF" for marker, body, _ in head)
+    is_rgb = any(marker == ADOBE and body[:5] == b"Adobe" and body[11:12] == b"\0" for marker, body, _ in head)
+    bits, components = frames[0][0], frames[0][5]
+    is_plain = len(frames) == 1 and bits == 8 and (components == 1 or (components == 3 and is_jfif and not is_rgb))
+    return (header.height, header.width) if is_plain and header.orientation() == 1 else None
+
+
+def _head(data: memoryview) -> list[Segment]:
+    head: list[Segment] = []
+    for segment in _segments(data):
         if segment.marker == SCAN:
-            break
+            return head
         head.append(segment)
-    else:
-        raise ValueError("the file ends early")
+    raise ValueError("the file ends early")
+
+
+def _header(data: memoryview, head: list[Segment]) -> PhotoHeader:
     frame = next((segment for segment in head if segment.marker in FRAMES), None)
     if frame is None:
         raise ValueError("it has no frame header")
@@ -42,7 +64,7 @@ def read_jpeg_header(data: np.ndarray) -> PhotoHeader:
     if not (height and width and components in (1, 3, 4)):
         raise ValueError(f"it claims {height}x{width} pixels of {components} components")
     dtype = np.dtype(np.uint16 if bits > 8 else np.uint8)
-    header = PhotoHeader(height, width, min(components, 3), dtype, partial(_decode, data.data, frame))
+    header = PhotoHeader(height, width, min(components, 3), dtype, partial(_decode, data, frame))
     _note_metadata(header, [(segment.marker, bytes(segment.body)) for segment in head if segment.marker >= JFIF])
     if components == 4:
         header.icc_profile = b""

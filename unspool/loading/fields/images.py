@@ -1,11 +1,9 @@
 """Checking an image before DALI sees it, because one failure there ends the whole pipeline."""
 
-import io
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, JpegImagePlugin
 
 from unspool.codec import MAGIC, Checkpoint, Header, WeightsError, load_checkpoint
 from unspool.codec.batches import verify_file
@@ -13,6 +11,7 @@ from unspool.common.band_meaning import BandMeaning
 from unspool.common.errors import InputError
 from unspool.common.limits import check_limit
 from unspool.images import Picture, read_picture
+from unspool.images.jpeg import plain_jpeg_size
 from unspool.loading.data.catalog import Location
 from unspool.loading.data.samples import DatasetError
 from unspool.loading.fields.values import is_npy, read_npy
@@ -65,7 +64,7 @@ class Screen:
             header = self.verify(image, name)
             pixel_type = PixelType(header.bands, np.dtype(header.dtype))
             return Screened("nic", image, header.height, header.width, pixel_type, header.meaning)
-        if isinstance(image, bytes) and not decode_jpeg and (size := _plain_jpeg_size(image)):
+        if isinstance(image, bytes) and not decode_jpeg and (size := plain_jpeg_size(image)):
             check_limit("pixels", size[0] * size[1], name)
             return Screened("jpeg", image, *size, RGB8, _PLAIN_RGB)
         picture = read_stored(image, name)
@@ -109,16 +108,3 @@ def read_stored(image: Any, name: str, *, metadata: bool = False) -> Picture:
         )
     pixels = np.atleast_3d(image)
     return Picture(pixels, BandMeaning.assumed(pixels.shape[2], pixels.dtype))
-
-
-def _plain_jpeg_size(data: bytes) -> tuple[int, int] | None:
-    """Height and width of a complete, upright, gray or YCbCr JPEG."""
-    if not (data.startswith(b"\xff\xd8") and data.endswith(b"\xff\xd9")):
-        return None
-    try:
-        image: Image.Image = JpegImagePlugin.JpegImageFile(io.BytesIO(data))
-        upright = image.getexif().get(ExifTags.Base.Orientation, 1) == 1
-    except Exception:  # whatever is wrong, the full decoder will put it into words
-        return None
-    ycbcr = image.mode == "RGB" and "jfif" in image.info and image.info.get("adobe_transform") != 0
-    return (image.height, image.width) if upright and (ycbcr or image.mode == "L") else None

@@ -14,6 +14,7 @@ from unspool.codec import Codec, EncodeOptions
 from unspool.common.band_meaning import BandMeaning
 from unspool.common.devices import Array, to_host
 from unspool.common.errors import InputError
+from unspool.common.prefetch import ahead
 from unspool.images import LossNotice, Picture, rgb8_losses, to_rgb8
 from unspool.images.colours import shown_colours
 from unspool.loading.data.samples import NO_LABEL, DatasetError, Sample
@@ -22,7 +23,6 @@ from unspool.loading.fields.labels import Label, read_label
 from unspool.loading.pack.members import GivenMask, as_member, label_member, with_checked_shapes
 from unspool.loading.pack.options import PackOptions
 from unspool.loading.pack.shrinking import shrink, shrunk_size
-from unspool.loading.runtime.prefetch import ahead
 
 BATCH_IMAGES, BATCH_PIXELS = 32, 20_000_000  # encoded in one call
 EXACT_PSNR = 100.0  # stands for infinity, so that the mean stays finite

@@ -22,6 +22,7 @@ from unspool.loading.data.catalog import Location
 from unspool.loading.fields.shared_codec import shared_codec
 from unspool.loading.order.batches import Refused
 from unspool.loading.runtime.cuda_streams import side_stream
+from unspool.loading.runtime.fused_resize import FusedResize, areas_in
 from unspool.loading.runtime.preparation import (
     FileGroup,
     Group,
@@ -35,6 +36,7 @@ from unspool.loading.transforms.geometry import Flip
 from unspool.loading.transforms.operations import DaliOperation, TensorOperation, beside, rows_of
 from unspool.loading.transforms.views import Decisions, View
 
+DALI_THREADS = 8
 HARDWARE_DECODER_LOAD = 0.65  # The hardware is slow at smoothing chroma as Pillow does, so the CPU helps more.
 Images: TypeAlias = torch.Tensor | list[torch.Tensor]  # N,C,H,W, or a C,H,W for each where their sizes differ
 _Segments: TypeAlias = tuple[tuple[int, tuple[int, ...]], ...]  # a pipeline's outputs: a view, and its operations
@@ -51,26 +53,53 @@ class DecoderError(RuntimeError):
 class Pipelines:
     """Each calling thread gets pipelines of its own, so that one batch's host work overlaps another's GPU work."""
 
-    def __init__(self, views: list[View], batch_size: int, gpu: int | None, checkpoint: Location | None) -> None:
+    def __init__(
+        self, views: list[View], batch_size: int, gpu: int | None, checkpoint: Location | None, *, keep_bands: bool
+    ) -> None:
         self._views, self._batch_size, self._gpu, self._checkpoint = views, batch_size, gpu, checkpoint
         self._device: Device = "cpu" if gpu is None else "gpu"
         self._cropped = crops_while_decoding(views)
         self._segments = [view.segments() for view in views]
         self._first = tuple((view, tuple(runs[0][self._cropped :])) for view, runs in enumerate(self._segments))
+        self._fused = FusedResize.of(views[0]) if self._cropped and gpu is not None and not keep_bands else None
         self._codec: StagedCodec | None = None
         self._built: dict[tuple[int, bool, _Segments], Pipeline] = {}
         self._lock = threading.Lock()
+        self._codec_turn = threading.Lock()  # Two batches in the codec at once would double its memory.
 
     def run(self, batch: PreparedBatch) -> list[Images]:
         """Each view's images, made on PyTorch's current stream."""
         decisions = [view.decisions for view in batch.views]
         with nullcontext() if self._gpu is None else side_stream(self._gpu):
+            if self._fused:
+                return [self._finish_view(0, self._run_fused(self._fused, batch.groups, decisions[0]), decisions)]
             decoded = [self._run_group(group, decisions) for group in batch.groups]
             order = np.concatenate([group.rows for group in batch.groups]).argsort().tolist()
             return [
                 self._finish_view(view, _merged(parts, order), decisions)
                 for view, parts in enumerate(zip(*decoded, strict=True))
             ]
+
+    def _run_fused(self, fused: FusedResize, groups: list[Group], decisions: Decisions) -> torch.Tensor:
+        result = fused.empty(len(decisions.sizes[0]), f"cuda:{self._gpu}")
+        self._wait_for_pytorch()  # whose stream may still be using that memory
+        for group in groups:
+            sizes, crops = (each[group.rows] for each in decisions.sizes[:2])
+            if isinstance(group, NicGroup):
+                with self._codec_turn:
+                    images = list(map(array_module("gpu").ascontiguousarray, self._decode_nic(group)))
+                    areas = areas_in([image.data.ptr for image in images], crops, np.zeros_like(crops), crops)
+                    fused.fill(result, fused.table(areas, decisions, group.rows))
+                    del images
+                continue
+            assert isinstance(group, FileGroup)
+            (decoded,) = self._outputs((), group.files(), {}, are_files=True)
+            if not np.array_equal(np.array(decoded.shape())[:, :2], sizes):
+                raise DecoderError("A file is not of the size that its header states.", {})
+            addresses = [decoded[row].data_ptr() for row in range(len(decoded))]
+            areas = areas_in(addresses, sizes, decisions.parameters[0]["start"][group.rows], crops)
+            fused.fill(result, fused.table(areas, decisions, group.rows))
+        return result
 
     def _run_group(self, group: Group, decisions: list[Decisions]) -> list[Images]:
         inputs = _inputs(self._first, decisions, group.rows)
@@ -81,7 +110,8 @@ class Pipelines:
         if isinstance(group, PixelGroup):
             return self._run_dali(self._first, list(map(array_module(self._device).asarray, group.images)), inputs)
         assert isinstance(group, NicGroup)
-        return self._run_dali(self._first, self._decode_nic(group), inputs)
+        with self._codec_turn:
+            return self._run_dali(self._first, self._decode_nic(group), inputs)
 
     def _finish_view(self, view: int, images: Images, decisions: list[Decisions]) -> Images:
         for run, numbers in enumerate(self._segments[view][1:]):
@@ -101,7 +131,16 @@ class Pipelines:
     def _run_dali(
         self, segments: _Segments, images: list[Array], inputs: dict[str, np.ndarray], *, are_files: bool = False
     ) -> list[Images]:
-        """DALI reads `images` in place or in the background, so they are held until it has finished."""
+        # Copied into memory whose reuse PyTorch orders with the model's work. DALI's is held until that is done.
+        borrowed = list(map(_borrow, self._outputs(segments, images, inputs, are_files=are_files)))
+        copies = [_stacked(part, copy=True) for part in borrowed]
+        self._wait_for_pytorch()
+        return copies
+
+    def _outputs(
+        self, segments: _Segments, images: list[Array], inputs: dict[str, np.ndarray], *, are_files: bool
+    ) -> tuple[Any, ...]:
+        """With no segments, the whole images. DALI reads `images` in place, so they are held until it has finished."""
         key = threading.get_ident(), are_files, segments
         # Taken out while it runs, because a pipeline that has failed cannot be used again.
         pipeline = self._built.pop(key, None) or self._build(segments, are_files)
@@ -120,11 +159,7 @@ class Pipelines:
                 raise DecoderError(str(error), {}) from error
             raise
         self._built[key] = pipeline
-        # Copied into memory whose reuse PyTorch orders with the model's work. DALI's is held until that is done.
-        borrowed = list(map(_borrow, outputs))
-        copies = [_stacked(part, copy=True) for part in borrowed]
-        self._wait_for_pytorch()
-        return copies
+        return outputs
 
     def _wait_for_pytorch(self) -> None:
         if self._gpu is not None:
@@ -145,13 +180,16 @@ class Pipelines:
         return [image if image.ndim == 3 else image.reshape(*image.shape, 1) for image in images]
 
     def _build(self, segments: _Segments, are_files: bool) -> Pipeline:
-        pipeline = Pipeline(self._batch_size, core_count(4), self._gpu, prefetch_queue_depth=1, exec_dynamic=True)
+        pipeline = Pipeline(
+            self._batch_size, core_count(DALI_THREADS), self._gpu, prefetch_queue_depth=1, exec_dynamic=True
+        )
         with self._lock, pipeline:
             if are_files:
-                decoded = self._decode_files(fn.external_source(name="images", no_copy=True))
+                files = fn.external_source(name="images", no_copy=True)
+                decoded = self._decode_files(files, cropped=self._cropped and bool(segments))
             else:
                 decoded = fn.external_source(name="images", device=self._device, layout="HWC")
-            pipeline.set_outputs(*(self._apply(decoded, view, numbers) for view, numbers in segments))
+            pipeline.set_outputs(*[self._apply(decoded, view, numbers) for view, numbers in segments] or [decoded])
         pipeline.build()
         return pipeline
 
@@ -168,11 +206,11 @@ class Pipelines:
             images if operations and getattr(operations[-1], "is_last", False) else fn.transpose(images, perm=(2, 0, 1))
         )
 
-    def _decode_files(self, files: DataNode) -> DataNode:
+    def _decode_files(self, files: DataNode, *, cropped: bool) -> DataNode:
         options: dict[str, Any] = {"adjust_orientation": False, "jpeg_fancy_upsampling": True}
         if self._device == "gpu":
             options |= {"device": "mixed", "hw_decoder_load": HARDWARE_DECODER_LOAD, "affine": False}
-        if not self._cropped:
+        if not cropped:
             return fn.decoders.image(files, **options)
         start, shape = fn.external_source(name="start"), fn.external_source(name="shape")
         if self._device == "gpu":

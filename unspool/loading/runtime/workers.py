@@ -4,6 +4,7 @@ ProcessPoolExecutor sends every result through one pipe and one thread, which is
 and waits forever if a worker dies halfway through writing. Here each worker has a socket, which its death closes.
 """
 
+import contextlib
 import multiprocessing
 import os
 import pickle
@@ -21,8 +22,11 @@ import numpy as np
 
 from unspool.common.errors import InputError, SetupError
 from unspool.common.forks import HomeProcess
+from unspool.common.heap import reuse_heap
 
 _Worker = tuple[BaseProcess, socket.socket]
+_Spares = list[np.ndarray]
+RECYCLED_BYTES = 2**23  # Fresh memory of this size costs more to fault in than to fill.
 
 
 class WorkerDiedError(RuntimeError):
@@ -34,6 +38,7 @@ class Workers:
 
     def __init__(self, target: object, count: int) -> None:
         self._target = target
+        self._spares: _Spares = []
         self._all = [_start(target) for _ in range(count)]
         self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
         for worker in self._all:
@@ -44,7 +49,7 @@ class Workers:
     def submit(self, method: str, *arguments: object) -> Future[Any]:
         if not self._all:
             return self._threads.submit(getattr(self._target, method), *arguments)
-        return self._threads.submit(_call, self._idle, method, arguments)
+        return self._threads.submit(_call, self._idle, self._spares, method, arguments)
 
 
 def _start(target: object) -> _Worker:
@@ -72,11 +77,11 @@ def _stop(workers: list[_Worker], threads: ThreadPoolExecutor, home: HomeProcess
         connection.close()
 
 
-def _call(idle: "queue.SimpleQueue[_Worker]", method: str, arguments: tuple[object, ...]) -> Any:
+def _call(idle: "queue.SimpleQueue[_Worker]", spares: _Spares, method: str, arguments: tuple[object, ...]) -> Any:
     process, connection = worker = idle.get()
     try:
         _send(connection, (method, arguments))
-        result, error = _receive(connection)
+        result, error = _receive(connection, spares)
     except (EOFError, OSError):
         process.join(5)
         raise WorkerDiedError(
@@ -93,6 +98,7 @@ def _call(idle: "queue.SimpleQueue[_Worker]", method: str, arguments: tuple[obje
 def _serve(target: object, connection: socket.socket, parent: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    reuse_heap()
     # Siblings inherit the parent's end of the socket, so the parent's death does not always close it.
     requests = select.poll()
     requests.register(connection, select.POLLIN)
@@ -100,7 +106,7 @@ def _serve(target: object, connection: socket.socket, parent: int) -> None:
         if not requests.poll(1000):
             continue
         try:
-            method, arguments = _receive(connection)
+            method, arguments = _receive(connection, None)
             _send(connection, _attempt(target, method, arguments))
         except (EOFError, OSError):
             return
@@ -132,18 +138,32 @@ def _set_apart(buffer: pickle.PickleBuffer, buffers: list[pickle.PickleBuffer]) 
     return is_small
 
 
-def _receive(connection: socket.socket) -> Any:
-    (count,) = _read(connection, 8).view(np.int64).tolist()
-    head, *buffers = (_read(connection, size) for size in _read(connection, 8 * count).view(np.int64).tolist())
+def _receive(connection: socket.socket, spares: _Spares | None) -> Any:
+    (count,) = _read(connection, np.empty(1, np.int64)).tolist()
+    sizes = _read(connection, np.empty(count, np.int64)).tolist()
+    head, *buffers = (_read(connection, _room(size, spares)) for size in sizes)
     return pickle.loads(head.data, buffers=buffers)
 
 
-def _read(connection: socket.socket, size: int) -> np.ndarray:
-    data = np.empty(size, np.uint8)
-    rest = data.data
+def _room(size: int, spares: _Spares | None) -> np.ndarray:
+    """Large arrays return their memory to the spares once nothing refers to them."""
+    if spares is None or size < RECYCLED_BYTES:
+        return np.empty(size, np.uint8)
+    block = np.empty(0, np.uint8)
+    with contextlib.suppress(IndexError):
+        block = spares.pop()
+    if len(block) < size:
+        block = np.empty(2 * size, np.uint8)  # Only the part that is used takes memory.
+    room = np.frombuffer(block.data, np.uint8, size)
+    weakref.finalize(room, spares.append, block)
+    return room
+
+
+def _read(connection: socket.socket, room: np.ndarray) -> np.ndarray:
+    rest = room.view(np.uint8).data
     while rest:
         received = connection.recv_into(rest, 0, socket.MSG_WAITALL)
         if not received:
             raise EOFError
         rest = rest[received:]
-    return data
+    return room
