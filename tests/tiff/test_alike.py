@@ -4,6 +4,7 @@ import io
 import multiprocessing
 import threading
 
+import imagecodecs
 import numpy as np
 import pytest
 import tifffile
@@ -91,6 +92,31 @@ def test_the_damaged_one_among_alike_files_is_named(device, codec):
     ):
         with pytest.raises(InputError, match=r"input 23 is (truncated|damaged)"):
             read_all([*files[:23], bad, *files[24:]], device)
+
+
+@pytest.mark.parametrize("in_memory", [True, False])
+def test_many_zstandard_segments_are_decompressed_without_python(device, in_memory, monkeypatch, tmp_path):
+    files = [tile(number, rowsperstrip=4, compression="zstd", predictor=True) for number in range(len(IMAGES))]
+    if not in_memory:
+        (path := tmp_path / "last.tif").write_bytes(files.pop())
+        files.append(path)
+    monkeypatch.setattr("unspool.tiff.segments.FEWEST_AT_ONCE", 1)  # With many cores, a slab has only a file or two.
+    monkeypatch.delattr("unspool.tiff.segments._decompressor")
+    assert_array_equal(read_all(files, device), IMAGES)
+
+
+@pytest.mark.parametrize("rows", [(3, 5, 4, 4, 4, 1), (4, 4, 4, 4, 4, 0), (4, 4, 4, 4, 1, 4), (4, 4, 4, 4, 4, 5)])
+def test_a_zstandard_strip_of_the_wrong_length_is_found_among_many(device, rows):
+    def write(heights):
+        strips = (imagecodecs.zstd_encode(IMAGES[0, :height].tobytes()) for height in heights)
+        options = {"shape": IMAGES[0].shape, "dtype": np.uint16, "rowsperstrip": 4, "compression": "zstd"}
+        tifffile.imwrite(file := io.BytesIO(), strips, photometric="rgb", **options)
+        return file.getvalue()
+
+    sound = write((4, 4, 4, 4, 4, 1))
+    assert_array_equal(read_all([sound] * 9, device)[8, 4:8], IMAGES[0, :4])
+    with pytest.raises(InputError, match=r"input 5 .*strip"):
+        read_all([sound] * 5 + [write(rows)] + [sound] * 3, device)
 
 
 def test_files_are_read_in_lots_when_their_tables_are_large(device, monkeypatch):

@@ -20,6 +20,7 @@ from unspool.tiff.layout import JPEG_COMPRESSIONS, LIBTIFF_COMPRESSIONS
 from unspool.tiff.opening import damaged, open_tiff
 from unspool.tiff.slabs import BYTE_COMPRESSIONS, SPARE_BYTES, Slab, holds_plain_bytes, is_sliceable, is_subsampled
 
+FEWEST_AT_ONCE = 16  # segments
 Decode = Callable[[int, np.ndarray, np.ndarray, int], None]  # a segment's index, its bytes, a target, and its size
 
 
@@ -57,6 +58,12 @@ def _decode_segments(
     slab: Slab, offsets: list[list[int]], counts: list[list[int]], sizes: list[int], buffer: np.ndarray
 ) -> None:
     plane, file_bytes = slab.plane, slab.shape[1] * slab.row_bytes
+    is_zstandard = plane.directory.compression == COMPRESSION.ZSTD and holds_plain_bytes(plane)
+    if is_zstandard and len(slab.files) * len(sizes) >= FEWEST_AT_ONCE:
+        from unspool.tiff.zstandard import decompress_slab  # Numba is slow to import
+
+        if decompress_slab(slab, buffer):
+            return
     decode = _decompressor(slab) if holds_plain_bytes(plane) else partial(_decode_any, slab)
     indices = [plane.first_segment + row * plane.offsets.shape[2] + slab.column for row in slab.segments]
     for place, number in enumerate(slab.files):
