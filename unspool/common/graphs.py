@@ -23,25 +23,26 @@ def _with_edge_data(function: str, *arguments: Any) -> list[Any]:
 class SerialGraph:
     def __init__(self, enqueue: Callable[[], None]) -> None:
         with cupy.cuda.Stream(non_blocking=True) as stream:
-            stream.begin_capture()
+            # Through the driver, because CuPy 13 destroys a graph as soon as it has captured it.
+            call_cuda("cuStreamBeginCapture", stream.ptr, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
             try:
                 enqueue()
             finally:
-                self._captured = stream.end_capture()
-        graph = driver.CUgraph(self._captured.graph)
+                [graph] = call_cuda("cuStreamEndCapture", stream.ptr)
         count = _with_edge_data("cuGraphGetEdges", graph)[-1]
         for before, after, edge in zip(*_with_edge_data("cuGraphGetEdges", graph, count)[:3], strict=True):
             if edge.type or edge.from_port:
                 _with_edge_data("cuGraphRemoveDependencies", graph, [before], [after], [edge], 1)
                 _with_edge_data("cuGraphAddDependencies", graph, [before], [after], [driver.CUgraphEdgeData()], 1)
         [self._runnable] = call_cuda("cuGraphInstantiate", graph, 0)
-        weakref.finalize(self, _destroy, self._runnable, HomeProcess()).atexit = False
+        weakref.finalize(self, _destroy, self._runnable, graph, HomeProcess()).atexit = False
 
     def launch(self) -> None:
         """On the current stream."""
         call_cuda("cuGraphLaunch", self._runnable, cupy.cuda.get_current_stream().ptr)
 
 
-def _destroy(runnable: Any, home: HomeProcess) -> None:
+def _destroy(runnable: Any, graph: Any, home: HomeProcess) -> None:
     if home.is_current:
         driver.cuGraphExecDestroy(runnable)
+        driver.cuGraphDestroy(graph)
