@@ -46,7 +46,7 @@ def test_dali_decodes_the_pixels_of_a_plain_tiff(triton):
     original = picture()
     file = tiff(original)
     validated = infer(triton, "validate", rows(file))
-    assert validated["file"].tobytes() == file
+    assert validated["file"].tobytes() == validated["encoded"].tobytes() == file
     (pixels,) = infer(triton, "normalize", {"file": validated["file"]})["pixels"]
     np.testing.assert_array_equal(np.rint(pixels * 65535), original)
 

@@ -17,6 +17,8 @@ def pad(xp: ModuleType, arrays: Sequence[Array]) -> Array:
     if len(arrays) == 1:
         return arrays[0][None]
     shape = [max(axis) for axis in zip(*(array.shape for array in arrays), strict=True)]
+    if all(array.shape == arrays[0].shape for array in arrays):  # On a GPU that is one kernel, and not one for each.
+        return xp.concatenate(arrays).reshape(len(arrays), *shape)
     batch = xp.zeros((len(arrays), *shape), arrays[0].dtype)
     for row, array in zip(batch, arrays, strict=True):
         row[tuple(map(slice, array.shape))] = array

@@ -35,7 +35,8 @@ class Validate(Handler):
         request.decoded_pixels = math.prod(source.shape[:2])
         file, dtype = for_dali(data, name, page=page)
         return {
-            "file": np.frombuffer(file, np.uint8)[None],
+            "file": file[None],
+            "encoded": file[None],
             "white_level": np.array([[np.iinfo(dtype).max]], np.int64),
             "checked_quality": np.array([[quality]], np.float32),
             "details": np.frombuffer(msgpack.packb([source.meaning.to_bytes(), source.nodata, source.tags]), np.uint8)[

@@ -34,6 +34,12 @@ class VideoFrames(Handler):
         self.request_threads = ThreadPoolExecutor(CONCURRENT_REQUESTS, initializer=start_thread)
         self.clip_threads = ThreadPoolExecutor()
 
+    def rest(self) -> None:
+        if self.device == "gpu":
+            from unspool.video.nvdec import POOL
+
+            POOL.trim(0)
+
     def answer(self, request: Request) -> Outputs:
         return self.read(self.check(request))
 

@@ -26,7 +26,7 @@ def serialize_normalize(device: Device) -> bytes:
         output_ndim=3,
     )
     def normalize() -> Any:
-        file = fn.external_source(name="file", dtype=types.UINT8, ndim=1)
+        file = fn.external_source(name="file", dtype=types.UINT8, ndim=1, no_copy=True)
         # A pipeline has one sample type, so the `validate` step widens 8-bit files.
         # The hardware JPEG decoder gives only 8 bits, and the memory that it and nvJPEG set aside would lie idle.
         on_gpu = {"device": "mixed", "hw_decoder_load": 0.0, "device_memory_padding": 0} if device == "gpu" else {}

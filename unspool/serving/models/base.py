@@ -22,7 +22,7 @@ from unspool.serving.models.metrics import Metrics
 from unspool.serving.models.pinned_pool import takes_gpu_outputs
 from unspool.serving.models.pinning import SegmentPinner
 from unspool.serving.models.resting import RestTimer
-from unspool.serving.models.tensors import to_array, to_tensor
+from unspool.serving.models.tensors import to_array, to_tensor, unchanged_input
 
 Call: TypeAlias = Any  # triton.InferenceRequest
 Response: TypeAlias = Any  # triton.InferenceResponse
@@ -175,7 +175,7 @@ class Model:
             outputs = {name: array for name, array in answer.items() if name in request.wanted}
             if self.device == "gpu" and not takes_gpu_outputs():
                 outputs = {name: to_host(array) for name, array in outputs.items()}
-            tensors = [to_tensor(name, array) for name, array in outputs.items()]
+            tensors = [unchanged_input(call, name, array) or to_tensor(name, array) for name, array in outputs.items()]
             if self.pinner:
                 self.pinner.expect(host_samples(call) + sum(array.nbytes for array in outputs.values()))
             self.synchronize()

@@ -24,6 +24,16 @@ def to_tensor(name: str, array: Array) -> Any:
     return through_dlpack(triton.Tensor, name, contiguous(array))
 
 
+def unchanged_input(call: Any, name: str, array: Array) -> Any:
+    """The request's tensor of this name if it is that very array. The stub copies any other tensor twice."""
+    tensor = triton.get_input_tensor_by_name(call, name)
+    if tensor is None or not tensor.is_cpu() or not isinstance(array, np.ndarray) or not array.flags.c_contiguous:
+        return None
+    given = np.from_dlpack(tensor)
+    is_same = (given.ctypes.data, given.shape, given.dtype) == (array.ctypes.data, array.shape, array.dtype)
+    return tensor if is_same else None
+
+
 def to_array(tensor: Any, device_id: int) -> Array:
     """Triton may have put the tensor on the host, where it stays, or on another GPU, from which it is copied."""
     if tensor.is_cpu():
