@@ -6,6 +6,8 @@
 #define asm(...)
 static struct { unsigned x, y, z; } threadIdx, blockIdx, blockDim, gridDim;
 
+static float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }
+
 #include "source.cu"
 
 extern "C" void launch_resample(unsigned blocks, unsigned bands, unsigned count, unsigned threads, unsigned, unsigned,

@@ -15,8 +15,8 @@ from unspool.common.forks import HomeProcess, ProcessLocal
 class Backends:
     """A forked child makes its own on the CPU, since their threads do not survive. CUDA does not work there at all."""
 
-    def __init__(self, checkpoint: Checkpoint, device: Device, synthesize: Synthesize | None) -> None:
-        self._checkpoint, self._device, self._synthesize = checkpoint, device, synthesize
+    def __init__(self, checkpoint: Checkpoint, device: Device, synthesize: Synthesize | None, *, urgent: bool) -> None:
+        self._checkpoint, self._device, self._synthesize, self._urgent = checkpoint, device, synthesize, urgent
         self._gpu = array_module("gpu").cuda.Device().id if device == "gpu" else None
         self._home = HomeProcess()
         self._learned: dict[str, ProcessLocal[Backend]] = {}
@@ -41,7 +41,7 @@ class Backends:
     def _backend_for(self, checkpoint: Checkpoint) -> ProcessLocal[Backend]:
         if checkpoint.identity not in self._learned:
             synthesize = self._synthesize if checkpoint is self._checkpoint else None
-            make = functools.partial(_learned_backend, self._device, checkpoint, synthesize)
+            make = functools.partial(_learned_backend, self._device, checkpoint, synthesize, self._urgent)
             self._learned.setdefault(checkpoint.identity, ProcessLocal(make))
         return self._learned[checkpoint.identity]
 
@@ -54,13 +54,13 @@ class Backends:
             return self._exact.get()
 
 
-def _learned_backend(device: Device, checkpoint: Checkpoint, synthesize: Synthesize | None) -> Backend:
+def _learned_backend(device: Device, checkpoint: Checkpoint, synthesize: Synthesize | None, urgent: bool) -> Backend:
     if device == "gpu":
         from unspool.codec.learned.gpu import GpuBackend
 
         # The pool could cut its tables from a huge block, which it could then never free.
         with array_module("gpu").cuda.using_allocator(None):
-            return GpuBackend(checkpoint, synthesize)
+            return GpuBackend(checkpoint, synthesize, urgent=urgent)
     from unspool.codec.learned.cpu import CpuBackend
 
     return CpuBackend(checkpoint, synthesize)

@@ -33,6 +33,8 @@ class Codec:
         synthesize: Runs this checkpoint's synthesis graph somewhere else, such as in a Triton model.
     """
 
+    _is_urgent = True
+
     def __init__(
         self,
         checkpoint: str | os.PathLike[str] | None = None,
@@ -42,7 +44,7 @@ class Codec:
     ) -> None:
         self.device = resolve_device(device)
         self.checkpoint = load_checkpoint(checkpoint)
-        self._backends = Backends(self.checkpoint, self.device, synthesize)
+        self._backends = Backends(self.checkpoint, self.device, synthesize, urgent=self._is_urgent)
 
     @property
     def _backend(self) -> Backend:

@@ -7,7 +7,8 @@ __device__ unsigned short half_bits(float value) {
   return bits;
 }
 
-// The source samples along one axis that make one of the result's.
+// The source samples along one axis that make one of the result's. `Real` is the type in which they are found.
+template <typename Real>
 struct Taps {
   int first, count;
   float offset, radius;  // the first one's distance from the centre, and the distance at which a lobe ends
@@ -15,22 +16,22 @@ struct Taps {
   __device__ Taps(int position, int source_size, int size, int lobes = 1)
       : first(position), count(1), offset(0.f), radius(1.f) {
     if (source_size == size) return;
-    const double scale = double(source_size) / size, centre = (position + 0.5) * scale, reach = fmax(scale, 1.0);
-    first = int(fmax(centre - lobes * reach + 0.5, 0.0));
-    count = int(fmin(centre + lobes * reach + 0.5, double(source_size))) - first;
-    offset = float(first + 0.5 - centre), radius = float(reach);
+    const Real half = 0.5, scale = Real(source_size) / size, centre = (position + half) * scale, reach = fmax(scale, Real(1));
+    first = int(fmax(centre - lobes * reach + half, Real(0)));
+    count = int(fmin(centre + lobes * reach + half, Real(source_size))) - first;
+    offset = float(first + half - centre), radius = float(reach);
   }
   // In proportion only, so sums are divided by the sum of their weights.
-  __device__ float weight(int tap) const { return fmaxf(radius - fabsf(offset + tap), 0.f); }
+  __device__ float weight(float tap) const { return fmaxf(radius - fabsf(offset + tap), 0.f); }
   // Of two lobes: Catmull-Rom's spline, which is Pillow's bicubic filter.
-  __device__ float cubic_weight(int tap) const {
+  __device__ float cubic_weight(float tap) const {
     const float x = fabsf(offset + tap) * (1.f / radius);
     return x < 1.f ? (1.5f * x - 2.5f) * x * x + 1.f : ((2.5f - 0.5f * x) * x - 4.f) * x + 2.f;
   }
 };
 
 template <typename Sample>
-__device__ float filtered(const Resampled &image, const char *band, const Taps &rows, const Taps &columns) {
+__device__ float filtered(const Resampled &image, const char *band, const Taps<double> &rows, const Taps<double> &columns) {
   float sum = 0.f, row_weights = 0.f, column_weights = 0.f;
   for (int column = 0; column < columns.count; ++column) column_weights += columns.weight(column);
   for (int row = 0; row < rows.count; ++row) {
@@ -52,8 +53,8 @@ extern "C" __global__ void resample(const Resampled *images, const long long *ba
   if (pixel >= pixels) return;
   const int band = blockIdx.y, bands = gridDim.y;
   const Resampled &image = images[blockIdx.z];
-  const Taps rows(image.top + pixel / width, image.height, image.resized_height);
-  const Taps columns(image.left + pixel % width, image.width, image.resized_width);
+  const Taps<double> rows(image.top + pixel / width, image.height, image.resized_height);
+  const Taps<double> columns(image.left + pixel % width, image.width, image.resized_width);
   const char *start = reinterpret_cast<const char *>(image.address + band_offsets[blockIdx.z * bands + band]);
   const float sample = image.sample_type == UINT8    ? filtered<unsigned char>(image, start, rows, columns)
                        : image.sample_type == UINT16 ? filtered<unsigned short>(image, start, rows, columns)
@@ -77,17 +78,21 @@ extern "C" __global__ void resample_rgb8(const Resampled *images, int is_cubic, 
   const unsigned width = image.resized_width, pixels = image.resized_height * width;
   const unsigned pixel = blockIdx.x * blockDim.x + threadIdx.x;
   if (pixel >= pixels) return;
-  const Taps rows(pixel / width, image.height, image.resized_height, 1 + is_cubic);
-  const Taps columns(pixel % width, image.width, width, 1 + is_cubic);
+  const Taps<float> rows(pixel / width, image.height, image.resized_height, 1 + is_cubic);
+  const Taps<float> columns(pixel % width, image.width, width, 1 + is_cubic);
   const long long row_stride = image.row_stride, step = image.column_stride;
   const unsigned char *corner = (const unsigned char *)image.address + rows.first * row_stride + columns.first * step;
   float sums[3] = {}, weights = 0.f;
-  for (int row = 0; row < rows.count; ++row, corner += row_stride) {
+  // Converting integers to floats is slow, so taps are counted in floats, and samples are put into a float's low bits.
+  const float row_count = rows.count, column_count = columns.count;
+#pragma unroll 1
+  for (float row = 0; row < row_count; ++row, corner += row_stride) {
     const float row_weight = is_cubic ? rows.cubic_weight(row) : rows.weight(row);
     const unsigned char *sample = corner;
-    for (int column = 0; column < columns.count; ++column, sample += step) {
+#pragma unroll 1
+    for (float column = 0; column < column_count; ++column, sample += step) {
       const float weight = row_weight * (is_cubic ? columns.cubic_weight(column) : columns.weight(column));
-      for (int band = 0; band < 3; ++band) sums[band] += weight * sample[band];
+      for (int band = 0; band < 3; ++band) sums[band] += weight * (__int_as_float(0x4b000000 | sample[band]) - 8388608.f);
       weights += weight;
     }
   }

@@ -13,6 +13,7 @@ from unspool.common.devices import Array
 from unspool.common.errors import InputError
 
 Synthesize: TypeAlias = Callable[[Array, Array], Array]  # latents, inside -> blocks
+Corner: TypeAlias = tuple[int, int]  # the row and column of a tile's first latent
 ANALYSIS_WINDOW = 64  # The most latents a side that the encoder's networks take at once.
 HYPER_WINDOW = 32
 
@@ -79,8 +80,11 @@ class Backend(Protocol):
     ) -> Array:
         """One plane's latents in a window of pixels, in the corner of an array that the next call may overwrite."""
 
-    def hyper_analyse(self, latents: Array, setting: Setting) -> Array:
-        """A tile's latents -> [cells, hyper channels]"""
+    def hyper_analyse(self, latents: Array, side: int, setting: Setting) -> dict[Corner, Array]:
+        """A plane's contiguous latents -> [cells, hyper channels] for each of its tiles, of `side` latents."""
+
+    def join(self, tiles: Tiles, latents: Sequence[Array], cells: Sequence[Array]) -> tuple[Array, Array]:
+        """Each tile's float16 values -> [latents, channels], and the cells rounded to int8."""
 
     def predict(self, tiles: Tiles, hyper: Array) -> Prediction:
         """From int8 [cells, hyper channels]."""

@@ -71,7 +71,7 @@ class Encoder:
                 latents = self._analyse(image, group, ranges, setting)
                 corners = itertools.product(range(0, latents.shape[0], side), range(0, latents.shape[1], side))
                 parts = {(top, left): latents[top : top + side, left : left + side] for top, left in corners}
-                cells = {corner: self._backend.hyper_analyse(part, setting) for corner, part in parts.items()}
+                cells = self._backend.hyper_analyse(latents, side, setting)
                 if refiner:
                     own = slice(group.start, group.stop)
                     refiner.refine(Plane(image[..., own], ranges[own], latents, cells, side, lanes), effort)
@@ -91,12 +91,11 @@ class Encoder:
     def _encode_tiles(
         self, parts: Sequence[Array], cells: Sequence[Array], lanes: Sequence[int], setting: Setting
     ) -> list[bytes]:
-        xp, backend = self._xp, self._backend
+        backend = self._backend
         shapes = [(*part.shape[:2], *setting, count) for part, count in zip(parts, lanes, strict=True)]
         tiles = Tiles(as_table(shapes), np.zeros(len(parts), np.int64))
-        hyper = xp.rint(xp.concatenate(cells)).clip(-127, 127).astype(np.int8)
+        latents, hyper = backend.join(tiles, parts, cells)
         prediction = backend.predict(tiles, hyper)
-        latents = xp.concatenate([part.reshape(-1, part.shape[2]) for part in parts])
         quantized = backend.quantize(tiles, latents, prediction)
         coded = backend.encode_tiles(tiles, hyper, quantized, prediction)
         if quantized.overflowed:

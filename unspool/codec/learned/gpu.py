@@ -25,15 +25,16 @@ class GpuBackend(GpuAnalysis, GpuEntropyCoder, GpuSheets):
     xp = cupy
     tiles_at_once = 64
 
-    def __init__(self, checkpoint: Checkpoint, synthesize: Synthesize | None) -> None:
+    def __init__(self, checkpoint: Checkpoint, synthesize: Synthesize | None, *, urgent: bool) -> None:
+        """Unless `urgent`, its kernels wait their turn among the process's others, such as those of a model."""
         GpuAnalysis.__init__(self, checkpoint)
         GpuEntropyCoder.__init__(self, checkpoint)
         GpuSheets.__init__(self, checkpoint, synthesize)
         self._device = cupy.cuda.Device()
         self._lock = threading.Lock()
-        self._stream = _stream(1)
+        self._stream = _stream(int(urgent))
         # A plan's entropy decoding starts as soon as it is parsed, even while earlier sheets are still queued.
-        self._entropy_streams = [_stream(2) for _ in range(2)]
+        self._entropy_streams = [_stream(2 * urgent) for _ in range(2)]
         cupy.cuda.get_current_stream().synchronize()
 
     @contextmanager
@@ -72,9 +73,12 @@ class GpuBackend(GpuAnalysis, GpuEntropyCoder, GpuSheets):
             while len(drawn) > 1:
                 drawn[0][1].synchronize()
                 drawn.popleft()[0].plan.uploaded = None
-            with self._entropy_streams[number % 2] as stream:
-                symbols = self.decode_tiles(plan)
-            pending.append(Started(plan, symbols, stream.record(), roomy((plan.output_size,), np.uint8)))
+            if number or not plan.ends_batch:
+                with self._entropy_streams[number % 2] as stream:
+                    symbols, decoded = self.decode_tiles(plan), stream.record()
+            else:  # A lone plan has nothing to run beside.
+                symbols, decoded = self.decode_tiles(plan), None
+            pending.append(Started(plan, symbols, decoded, roomy((plan.output_size,), np.uint8)))
             faults.append((symbols.faults, plan))
             outputs.append((plan, pending[-1].output))
             checks.append(uploaded(plan).check)

@@ -14,11 +14,15 @@ _codecs: ProcessLocal[tuple[threading.Lock, LRUCache[tuple[Checkpoint, int | Non
 _codecs = ProcessLocal(lambda: (threading.Lock(), LRUCache(8)))
 
 
+class _BackgroundCodec(StagedCodec):
+    _is_urgent = False  # A model that trains beside it loses less if its kernels are not overtaken.
+
+
 def shared_codec(checkpoint: Location | None, device: Device) -> StagedCodec:
     """For the GPU, the current one."""
     gpu = array_module("gpu").cuda.Device().id if device == "gpu" else None
     lock, codecs = _codecs.get()
     with lock:
         if (key := (load_checkpoint(checkpoint), gpu)) not in codecs:
-            codecs[key] = StagedCodec(key[0].folder, device)
+            codecs[key] = _BackgroundCodec(key[0].folder, device)
         return codecs[key]

@@ -21,7 +21,7 @@ from unspool.loading.runtime.pipelines import DecoderError, Images, Pipelines
 from unspool.loading.runtime.preparation import PreparedBatch, Preparer
 from unspool.loading.runtime.workers import Workers
 
-_GPU_THREADS = 3  # batches being decoded at once
+_GPU_THREADS = 2  # batches being decoded at once
 
 
 class Finished(NamedTuple):

@@ -1,6 +1,7 @@
 """From pixels to latents on the CPU, with ONNX Runtime."""
 
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -8,8 +9,9 @@ import numpy as np
 
 from unspool.codec.format.bitstream import CELL_LATENTS, STEP_OCTAVE
 from unspool.codec.learned.analysis.planes import edge_padded, plane_blocks
-from unspool.codec.learned.backend import Setting
+from unspool.codec.learned.backend import Corner, Setting
 from unspool.codec.learned.checkpoint import Checkpoint
+from unspool.codec.learned.planning.plan import Tiles
 from unspool.common.runtimes import cpu_session
 
 
@@ -36,6 +38,16 @@ class CpuAnalysis:
     ) -> np.ndarray:
         return self._run_encoder(self._checkpoint.analysis_path, plane_blocks(image[window], bands, ranges), 2, setting)
 
-    def hyper_analyse(self, latents: np.ndarray, setting: Setting) -> np.ndarray:
+    def hyper_analyse(self, latents: np.ndarray, side: int, setting: Setting) -> dict[Corner, np.ndarray]:
+        corners = itertools.product(range(0, latents.shape[0], side), range(0, latents.shape[1], side))
+        return {(y, x): self._tile_cells(latents[y : y + side, x : x + side], setting) for y, x in corners}
+
+    def _tile_cells(self, latents: np.ndarray, setting: Setting) -> np.ndarray:
         cells = self._run_encoder(self._checkpoint.hyper_analysis_path, edge_padded(latents, CELL_LATENTS), 1, setting)
         return cells.reshape(-1, cells.shape[2])
+
+    def join(
+        self, tiles: Tiles, latents: Sequence[np.ndarray], cells: Sequence[np.ndarray]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        hyper = np.rint(np.concatenate(cells)).clip(-127, 127).astype(np.int8)
+        return np.concatenate([part.reshape(-1, part.shape[2]) for part in latents]), hyper

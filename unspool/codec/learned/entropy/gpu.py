@@ -22,6 +22,7 @@ from unspool.codec.learned.kernels import (
     launch,
 )
 from unspool.codec.learned.planning.plan import Plan, Tiles
+from unspool.codec.learned.transfers import mapped, row_starts, small_upload
 from unspool.common.devices import Array
 
 READ_PAST = 256  # The rANS kernels read a tile's states before they check its length, and its bytes 16 at a time.
@@ -76,23 +77,6 @@ def roomy(shape: tuple[int, ...], dtype: type) -> cupy.ndarray:
     size = math.prod(shape) * np.dtype(dtype).itemsize
     unit = 1 << size.bit_length() - 3 if 2**20 < size < 2**28 else 1
     return cupy.ndarray(shape, dtype, cupy.cuda.alloc(-(-size // unit) * unit))
-
-
-def _mapped(count: int, dtype: type) -> np.ndarray:
-    """An empty array in the host's memory, to which kernels can write. That saves a copy and a wait."""
-    return np.frombuffer(cupy.cuda.alloc_pinned_memory(count * np.dtype(dtype).itemsize), dtype, count)
-
-
-def _row_starts(rows: cupy.ndarray, most: int) -> np.ndarray:
-    """The first bytes of each row, once the current stream's work is done."""
-    (count, length), stream, runtime = rows.shape, cupy.cuda.get_current_stream(), cupy.cuda.runtime
-    width = min(most, length)
-    starts = _mapped(count * width, np.uint8).reshape(count, width)
-    runtime.memcpy2DAsync(
-        starts.ctypes.data, width, rows.data.ptr, length, width, count, runtime.memcpyDeviceToHost, stream.ptr
-    )
-    stream.synchronize()
-    return starts
 
 
 def or_null(array: cupy.ndarray | None) -> Array:
@@ -159,7 +143,7 @@ class GpuEntropyCoder:
         return prediction
 
     def predict(self, tiles: Tiles, hyper: cupy.ndarray) -> Prediction:
-        return self._predict(tiles, self._cells(tiles, cupy.asarray(tiles.table)), hyper)
+        return self._predict(tiles, self._cells(tiles, small_upload(tiles.table)), hyper)
 
     def predict_second_pass(self, tiles: Tiles, prediction: Prediction, symbols: cupy.ndarray) -> None:
         assert self._entropy.context
@@ -177,9 +161,11 @@ class GpuEntropyCoder:
 
     def quantize(self, tiles: Tiles, latents: cupy.ndarray, prediction: Prediction) -> Quantized:
         tables, means, gains, (cells, _) = prediction
-        symbols, overflowed = cupy.empty_like(tables), _mapped(1, np.uint8)
+        symbols, overflowed = cupy.empty_like(tables), mapped(1, np.uint8)
         overflowed[:] = 0
-        skips = self._entropy.context and cupy.full((len(tiles), 2), self._checkpoint.skipped_tables, np.int32)
+        skips = self._entropy.context and small_upload(
+            np.full((len(tiles), 2), self._checkpoint.skipped_tables, np.int32)
+        )
         most = max(tile.rows * tile.columns for tile in tiles)
         size = (-(-most // len(self._entropy.passes)), len(tiles)), (64,)
         arrays = (latents, means, or_null(gains), tables, tables.shape[1], means.shape[1], self._channel_steps)
@@ -199,15 +185,15 @@ class GpuEntropyCoder:
         cells, hyper_channels, channels = prediction.context[0], hyper.shape[1], self._entropy.latent_channels
         room = 64 + max(tile.cells[0] * tile.cells[1] for tile in tiles) * (CELL_LATENTS**2 * channels + hyper_channels)
         work, listed = cupy.empty((len(tiles), room), np.uint64), cupy.empty((len(tiles), room), np.int16)
-        coded, lengths = cupy.empty((len(tiles), 4 * room), np.uint8), _mapped(len(tiles), np.int32)
+        coded, lengths = cupy.empty((len(tiles), 4 * room), np.uint8), mapped(len(tiles), np.int32)
         launch(
             "encode_tiles", (len(tiles),), (ENCODE_THREADS,), cells.tiles, *self._tables[:2], self._reciprocals,
             hyper_channels, hyper, cells.hyper_tables, channels, quantized.symbols, prediction.tables,
             or_null(quantized.skips), room, work, listed, coded, np.uintp(lengths.ctypes.data),
         )  # fmt: skip
-        heads = _row_starts(coded, USUAL_TILE_BYTES)
+        heads = row_starts(coded, USUAL_TILE_BYTES)
         if lengths.max() > heads.shape[1]:
-            heads = _row_starts(coded, int(lengths.max()))
+            heads = row_starts(coded, int(lengths.max()))
         return [head[:length].tobytes() for head, length in zip(heads, lengths, strict=True)]
 
     def decode_tiles(self, plan: Plan) -> Symbols:
@@ -218,7 +204,7 @@ class GpuEntropyCoder:
         arguments = (entropy.prefix_bytes, entropy.hyper_channels, cells.hyper_tables, hyper)
         launch("decode_hyper", (count,), (DECODE_THREADS,), *shared, *arguments)
         prediction = self._predict(plan.tiles, cells, hyper)
-        faults = _mapped(count, np.uint8)
+        faults = mapped(count, np.uint8)
         for parity in entropy.passes:
             if parity == 1:
                 self.predict_second_pass(plan.tiles, prediction, prediction.tables)

@@ -1,7 +1,7 @@
 // Interleaved rANS: one block a tile. rans.py writes the same bytes.
 // Only the chain of a lane's states is serial, so the whole block lists the coded symbols before it and packs bytes after it.
 
-constexpr int CHAIN = 16, ENCODE_WARPS = ENCODE_THREADS / 32;
+constexpr int CHAIN = 16, FETCHED = 8, ENCODE_WARPS = ENCODE_THREADS / 32;
 
 // A symbol's `work` is its table entry, and the reciprocal of its frequency with the lowest bit set for an escape.
 // The entry is replaced by the state's low bytes, and how many bits of them are shifted out.
@@ -49,16 +49,21 @@ extern "C" __global__ void __launch_bounds__(ENCODE_THREADS)
   uint2* work = all_work + (i64)blockIdx.x * room;
   short* listed = all_listed + (i64)blockIdx.x * room;
   u8* coded = bytes + (i64)blockIdx.x * room * 4;
-  auto add = [&](int index, int symbol, int table) {
+  auto work_for = [&](int symbol, int table) {
     const int escape = __ldg(starts + table + 1) - 1;
     const int place = min(__ldg(starts + table) + (symbol > 0 ? 2 * symbol - 1 : -2 * symbol), escape);
-    work[index] = make_uint2(__ldg(entries + place), __ldg(reciprocals + place) & ~1 | place == escape);
-    if (place == escape) listed[index] = symbol;
+    return make_uint2(__ldg(entries + place), __ldg(reciprocals + place) & ~1 | place == escape);
+  };
+  auto add = [&](int index, int symbol, uint2 made) {
+    work[index] = made;
+    if (made.y & 1) listed[index] = symbol;
   };
 
-  int count = tile.cell_rows() * tile.cell_columns() * hyper_channels;
+  const int hyper_count = tile.cell_rows() * tile.cell_columns() * hyper_channels;
+  const i64 first_place = tile.first_latent * channels;
+  int count = hyper_count;
   hyper += tile.first_cell * hyper_channels, hyper_tables += tile.first_cell * hyper_channels;
-  for (int n = threadIdx.x; n < count; n += ENCODE_THREADS) add(n, hyper[n], hyper_tables[n]);
+  for (int n = threadIdx.x; n < count; n += ENCODE_THREADS) add(n, hyper[n], work_for(hyper[n], hyper_tables[n]));
   for (int number = 0; number < (skips ? 2 : 1); ++number) {
     const Pass pass(tile, skips ? number : ALL_LATENTS);
     const int first_coded_table = skips ? skips[2 * blockIdx.x + number] : 0;
@@ -68,14 +73,26 @@ extern "C" __global__ void __launch_bounds__(ENCODE_THREADS)
       group.load(tables, pass, channels, first + threadIdx.x);
       u32 left = group.coded(first_coded_table);
       int added, at = count + sum_before<ENCODE_THREADS>(__popc(left), added);
-      for (; left; left &= left - 1) {
-        const i64 place = group.place + __ffs(left) - 1;
-        add(at++, __ldg(symbols + place), __ldg(tables + place));
-      }
+      for (; left; left &= left - 1) work[at++].x = group.place - first_place + __ffs(left) - 1;
       count += added;
       __syncthreads();
     }
   }
+  // So far `work` has only the latents' places. Each entry takes three loads in turn, so a thread fetches several at once.
+  symbols += first_place, tables += first_place;
+  for (int first = hyper_count + threadIdx.x; first < count; first += FETCHED * ENCODE_THREADS) {
+    u32 places[FETCHED];
+    short found[FETCHED];
+    uint2 made[FETCHED];
+#pragma unroll
+    for (int k = 0; k < FETCHED; ++k) places[k] = first + k * ENCODE_THREADS < count ? work[first + k * ENCODE_THREADS].x : 0;
+#pragma unroll
+    for (int k = 0; k < FETCHED; ++k) made[k] = work_for(found[k] = __ldg(symbols + places[k]), __ldg(tables + places[k]));
+#pragma unroll
+    for (int k = 0; k < FETCHED; ++k)
+      if (first + k * ENCODE_THREADS < count) add(first + k * ENCODE_THREADS, found[k], made[k]);
+  }
+  __syncthreads();
   if (threadIdx.x < 32) work[count + lane] = make_uint2(0, 0);  // The last warp that packs bytes finds none here.
 
   const int lanes = max((int)tile.lanes, skips ? min((count + LANE_SYMBOLS - 1) / LANE_SYMBOLS, 32) : 0);

@@ -1,26 +1,29 @@
-// Moving between images and the canvas. In gather and scatter, block (x, y) handles the sheet's row x of piece y.
+// Moving between images and the canvas. In gather and scatter, the blocks (*, y) share piece y's rows on the sheet.
 
 // Dequantize into a sheet that starts as zeros. A thread takes eight channels of every (blockDim.y)th latent.
 extern "C" __global__ void gather(const Tile* __restrict__ tiles, const Piece* __restrict__ pieces,
                                   const uint4* __restrict__ symbols, int mean_channels, const f16* __restrict__ means,
                                   const f16* __restrict__ gains, const float* __restrict__ channel_steps,
-                                  const float* __restrict__ vision_marks, int sheet_top, int sheet_columns, uint4* __restrict__ latents, f16* __restrict__ inside) {
+                                  const float* __restrict__ vision_marks, int sheet_top, int sheet_rows, int sheet_columns,
+                                  uint4* __restrict__ latents, f16* __restrict__ inside) {
   const Piece& piece = pieces[blockIdx.y];
-  const int row = sheet_top + (int)blockIdx.x - (int)piece.canvas_top;
-  if (row < 0 || row >= piece.rows) return;
-  const int octets = blockDim.x, octet = threadIdx.x, side = piece.tile_side;
-  const int plane_row = piece.top + row, left = piece.left, columns = piece.columns;
-  const Tile* tile_row = tiles + piece.first_tile + plane_row / side * piece.tiles_across;
-  const i64 first_target = (i64)blockIdx.x * sheet_columns + piece.canvas_left;
+  const int above = sheet_top - (int)piece.canvas_top, end_row = min((int)piece.rows, above + sheet_rows);
+  int row = max(above, 0) + blockIdx.x;
+  if (row >= end_row) return;
+  const int octets = blockDim.x, octet = threadIdx.x, side = piece.tile_side, left = piece.left, columns = piece.columns;
+  tiles += piece.first_tile;
   float steps[8], marks[8];
 #pragma unroll
   for (int n = 0; n < 8; ++n) {
-    marks[n] = vision_marks[8 * octet + n] * (int)tile_row->tune;
-    steps[n] = exp2f(channel_log_step(channel_steps, 8 * octets, 8 * octet + n, tile_row->step, tile_row->tune));
+    marks[n] = vision_marks[8 * octet + n] * (int)tiles->tune;
+    steps[n] = exp2f(channel_log_step(channel_steps, 8 * octets, 8 * octet + n, tiles->step, tiles->tune));
   }
 
-  for (int column = threadIdx.y; column < columns; column += blockDim.y) {
-    const Tile& tile = tile_row[(left + column) / side];
+  for (int column = threadIdx.y;; column += blockDim.y) {
+    for (; column >= columns; column -= columns) row += gridDim.x;
+    if (row >= end_row) return;
+    const int plane_row = piece.top + row;
+    const Tile& tile = tiles[plane_row / side * piece.tiles_across + (left + column) / side];
     const i64 latent = tile.first_latent + plane_row % side * tile.columns + (left + column) % side;
     const i64 place = mean_place(latent, 8 * octet, 8 * octets, mean_channels);
     const uint4 symbol = symbols[latent * octets + octet], mean = place < 0 ? make_uint4(0, 0, 0, 0) : *(const uint4*)(means + place);
@@ -29,9 +32,10 @@ extern "C" __global__ void gather(const Tile* __restrict__ tiles, const Piece* _
       return bounded_f16((short)symbol_pair * gain * steps[n] + widen(mean_pair) + marks[n]) |
              bounded_f16((short)(symbol_pair >> 16) * gain * steps[n + 1] + widen(mean_pair >> 16) + marks[n + 1]) << 16;
     };
-    latents[(first_target + column) * octets + octet] = make_uint4(
+    const i64 target = (i64)(row - above) * sheet_columns + piece.canvas_left + column;
+    latents[target * octets + octet] = make_uint4(
         pair(symbol.x, mean.x, 0), pair(symbol.y, mean.y, 2), pair(symbol.z, mean.z, 4), pair(symbol.w, mean.w, 6));
-    if (octet == 0) inside[first_target + column] = bounded_f16(1.0f);
+    if (octet == 0) inside[target] = bounded_f16(1.0f);
   }
 }
 
@@ -58,11 +62,9 @@ __device__ inline int sample_of(float value, int low, float span) {
   return low + (int)(fminf(fmaxf(value + 0.5f, 0.0f), 1.0f) * span + 0.5f);
 }
 
-// Write the pixels to keep. A thread takes one sample of a row, for the 16 pixel rows of a row of latents.
-extern "C" __global__ void scatter(const Piece* __restrict__ pieces, const f16* __restrict__ blocks, int sheet_top,
-                                   int sheet_columns, int keep_from, u8* __restrict__ output) {
-  const Piece& piece = pieces[blockIdx.y];
-  const int canvas_row = keep_from + blockIdx.x;
+// Write the pixels to keep of one row of latents. A thread takes one sample of a row, for its 16 pixel rows.
+__device__ inline void scatter_row(const Piece& piece, int canvas_row, const f16* __restrict__ blocks, int sheet_top,
+                                   int sheet_columns, u8* __restrict__ output) {
   const int first_row = 16 * (canvas_row - (int)piece.canvas_top) - (int)piece.keep_top, height = piece.keep_height;
   if (first_row <= -16 || first_row >= height) return;
   const int bands = piece.bands, samples = piece.keep_width * bands, left = 16 * piece.canvas_left + piece.keep_left;
@@ -121,4 +123,12 @@ extern "C" __global__ void scatter(const Piece* __restrict__ pieces, const f16* 
       }
     }
   }
+}
+
+extern "C" __global__ void scatter(const Piece* __restrict__ pieces, const f16* __restrict__ blocks, int sheet_top,
+                                   int sheet_columns, int keep_from, int keep_to, u8* __restrict__ output) {
+  const Piece& piece = pieces[blockIdx.y];
+  const int end = min(keep_to, (int)(piece.canvas_top + piece.rows));
+  for (int row = max(keep_from, (int)piece.canvas_top) + blockIdx.x; row < end; row += gridDim.x)
+    scatter_row(piece, row, blocks, sheet_top, sheet_columns, output);
 }

@@ -15,21 +15,27 @@ from unspool.codec.learned.planning.canvas import Canvas, Sheet, pieces_between
 from unspool.codec.learned.planning.plan import CANVAS_COLUMNS, Plan
 from unspool.codec.learned.synthesis.sheet_engines import SMALL_SHEET, SheetEngines, sheet_heights
 
+FILLING_BLOCKS = 2048
 FEWEST_OVERLAPPED = 5  # sheets. Overlapping holds two sheets' buffers, which a few sheets do not repay.
 
 
 class Started(NamedTuple):
-    """A plan on its way. Its symbols are made on one stream and read on another, so they are held until read."""
+    """A plan on its way. Its symbols may be made on one stream and read on another, so they are held until read."""
 
     plan: Plan
     symbols: Symbols
-    decoded: cupy.cuda.Event
+    decoded: cupy.cuda.Event | None  # None if they are made on the stream that reads them
     output: cupy.ndarray
 
 
 def _pieces_on(sheet: Sheet, plan: Plan) -> tuple[np.uintp, int]:
     first, count = pieces_between(plan.pieces, sheet.top, sheet.top + sheet.rows)
     return np.uintp(int(uploaded(plan).pieces) + first * plan.pieces.strides[0]), count
+
+
+def _grid(sheet: Sheet, pieces: int) -> tuple[int, int]:
+    """Where pieces are many they are low, and a block for every row of the sheet would mostly have nothing to do."""
+    return min(sheet.rows, -(-FILLING_BLOCKS // pieces)), pieces
 
 
 def _shown_on(sheet: Sheet, plans: Sequence[Started]) -> list[Started]:
@@ -74,7 +80,7 @@ class GpuSheets:
 
     def gather(self, plan: Plan, symbols: Symbols, sheet: Sheet) -> tuple[cupy.ndarray, cupy.ndarray]:
         latents, inside = inputs = self._room_for(sheet)
-        self._fill(inputs, sheet, [Started(plan, symbols, cupy.cuda.get_current_stream().record(), None)])
+        self._fill(inputs, sheet, [Started(plan, symbols, None, None)])
         return latents, inside
 
     def _fill(self, inputs: list[cupy.ndarray], sheet: Sheet, plans: Sequence[Started]) -> None:
@@ -84,11 +90,12 @@ class GpuSheets:
         for plan, symbols, decoded, _ in _shown_on(sheet, plans):
             pieces, count = _pieces_on(sheet, plan)
             if count:
-                stream.wait_event(decoded)
+                if decoded:
+                    stream.wait_event(decoded)
                 launch(
-                    "gather", (sheet.rows, count), (channels // 8, 4096 // channels), uploaded(plan).tiles, pieces,
+                    "gather", _grid(sheet, count), (channels // 8, 4096 // channels), uploaded(plan).tiles, pieces,
                     symbols.values, symbols.means.shape[1], symbols.means, or_null(symbols.gains), *self._dequantizing,
-                    sheet.top, sheet.columns, *inputs,
+                    sheet.top, sheet.rows, sheet.columns, *inputs,
                 )  # fmt: skip
 
     def synthesize(self, latents: cupy.ndarray, inside: cupy.ndarray) -> cupy.ndarray:
@@ -104,8 +111,8 @@ class GpuSheets:
     def scatter(self, plan: Plan, sheet: Sheet, blocks: cupy.ndarray, output: cupy.ndarray) -> None:
         pieces, count = _pieces_on(sheet, plan)
         if count:
-            grid = (sheet.keep_to - sheet.keep_from, count)
-            launch("scatter", grid, (512,), pieces, blocks, sheet.top, sheet.columns, sheet.keep_from, output)
+            rows = sheet.top, sheet.columns, sheet.keep_from, sheet.keep_to
+            launch("scatter", _grid(sheet, count), (512,), pieces, blocks, *rows, output)
 
     def _write(self, blocks: cupy.ndarray, sheet: Sheet, plans: Sequence[Started]) -> None:
         for started in _shown_on(sheet, plans):
