@@ -134,6 +134,13 @@ def throughput(batches: Batches, use: Callable[..., None], args: argparse.Namesp
     return {"images_per_second": measure.spread(rates), "cpu_cores": round(cores, 1)}
 
 
+def gpu_megabytes(device: str) -> dict[str, int]:
+    if device != "cuda":
+        return {}
+    used = measure.gpu_memory()
+    return {"all": round(used / 1e6), "outside PyTorch": round((used - torch.cuda.memory_reserved()) / 1e6)}
+
+
 def run_loader(name: str, inputs: Path, args: argparse.Namespace) -> dict[str, Any]:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     torch.backends.cudnn.benchmark = True
@@ -141,10 +148,9 @@ def run_loader(name: str, inputs: Path, args: argparse.Namespace) -> dict[str, A
         torch.randn(args.batch_size, 3, args.size, args.size, device=device),
         torch.arange(args.batch_size, device=device) % CLASSES,
     )
-    before, batches = measure.gpu_memory() if device == "cuda" else 0, LOADERS[name](inputs, args)
+    before, batches = gpu_megabytes(device), LOADERS[name](inputs, args)
     results: dict[str, Any] = {"no model": throughput(batches, lambda *_: None, args, device)}
-    if device == "cuda":
-        results["gpu_megabytes"] = round((measure.gpu_memory() - before) / 1e6)
+    results["gpu_megabytes"] = {part: used - before[part] for part, used in gpu_megabytes(device).items()}
     for model in args.models:
         train = trainer(model, device)
         alone, fed = (throughput(source, train, args, device) for source in (repeat(constant), batches))
