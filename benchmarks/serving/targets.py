@@ -40,7 +40,7 @@ RELEASE_RUNNER = Path(__file__).with_name("on_release.py")
 
 
 def gb(size: float) -> float:
-    return round(size / 1e9, 2)
+    return round(size / 1e9, 3)
 
 
 def gauge(server: RunningServer, device: str, before: int) -> Callable[[], int]:
@@ -162,7 +162,7 @@ def main() -> None:
         return
     if not set(args.parts) <= set(PARTS):
         parser.error(f"the parts are {PARTS}")
-    results: dict[str, Any] = {"device": args.device, "size": args.size, "batch": args.batch}
+    results = {part: {"device": args.device, "size": args.size, "batch": args.batch} for part in args.parts}
     with tempfile.TemporaryDirectory() as scratch:
         cases = [
             ("server", "server", lambda: whole_server(args)),
@@ -172,9 +172,9 @@ def main() -> None:
         ]
         for part, name, measure in cases:
             if part in args.parts:
-                results[name] = measure()
-                print(f"{name}: {results[name]}", flush=True)
-                save("serving-targets", results)
+                results[part][name] = measure()
+                print(f"{name}: {results[part][name]}", flush=True)
+                save(f"serving-{part}", results[part])
 
 
 if __name__ == "__main__":

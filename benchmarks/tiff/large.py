@@ -165,7 +165,6 @@ def measure_case(
         "inputs_in_memory_gb": 0 if "paths" in variant else round((folder / layout).stat().st_size / 1e9, 3),
         "result_gb": round(result_bytes / 1e9, 3),
         "ms": spread([1000 * each for each in times]),
-        "first_call_ms": round(1000 * first),
     }
 
 
