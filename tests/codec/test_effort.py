@@ -67,25 +67,6 @@ def test_one_pixel_is_refined(codec):
     assert largest_difference(codec.decode(refined), codec.decode(plain)) <= 4
 
 
-def test_trials_improve_on_the_descent(codec, monkeypatch):
-    image, savings = photograph(128, 144), []
-    for rounds in (0, 2):
-        monkeypatch.setitem(refiner.BUDGETS, 2, refiner.BUDGETS[2]._replace(trial_rounds=rounds))
-        savings.append(saving(codec, image, 2)[0])
-    assert savings[0] < savings[1]
-
-
-@pytest.mark.parametrize("shape", [(1, 2), (1, 9), (9, 1), (9, 14)])
-def test_each_anchor_is_tried_in_one_group_with_neighbours_of_its_own(shape):
-    window = Window(np, slice(0, shape[0]), slice(0, shape[1]), 8, 2)
-    groups = window.groups()
-    assert sorted(np.concatenate([group.members for group in groups])) == list(range(window.anchors))
-    for group in groups:
-        for member, owned in zip(group.members, group.owned, strict=True):
-            assert set(owned) - {len(window.around)} == set(np.flatnonzero((window.around == member).any(1)))
-        assert (np.bincount(group.owned.ravel())[: len(window.around)] <= 1).all()
-
-
 def test_windows_leave_no_seams(codec, monkeypatch):
     monkeypatch.setattr(encoder, "TILE", 64)
     images = [photograph(140, 130, seed) for seed in range(3)]

@@ -6,9 +6,8 @@ and with all of it the best symbols are whole. So its share, the firmness, grows
 settle in an order that lets the others make up for each one's rounding. Each step is a proximal one: the squared error
 is followed by its gradient, and the bits and the firmness, which have corners at whole numbers, are solved exactly.
 
-The hyper-latents move in the first part only, by RMSprop through a soft, noisy rounding that hardens (after Yang,
-Bamler and Mandt, 2020). The first pass then firms up ahead of the second, whose means it moves, and is fixed for the
-last steps, so that the second meets its true tables and means. Rounds of trials on whole symbols may follow.
+The hyper-latents move in the first part only, by Adam through a soft, noisy rounding that hardens (after Yang, Bamler
+and Mandt, 2020). In the last steps the first pass is fixed too, so that the second meets its true tables and means.
 All along, the error's weight is steered so that the error ends near a goal, and the gain comes as fewer bits.
 Nothing here reads a value back from the device.
 """
@@ -23,28 +22,20 @@ from unspool.codec.learned.entropy.model import LATENT_BOUND, SIGNED_CHANNELS
 from unspool.codec.learned.refinement.distortion import Distortion
 from unspool.codec.learned.refinement.layers import Pullback
 from unspool.codec.learned.refinement.rate import Forecast, Prices, Rate
-from unspool.codec.learned.refinement.trials import try_anchors
 from unspool.codec.learned.refinement.window import Window
 from unspool.common.devices import Array
 
-# At the start, just before and after the hyper-latents stop, when the first pass does, and at the end.
-FIRST_FIRMNESS, SECOND_FIRMNESS = (0.6, 0.75, 0.7, 1.4, 1.4), (0.6, 0.75, 0.55, 0.8, 1.2)
+FIRMNESS = (0.6, 0.75, 1.2)  # at the start, when the hyper-latents stop, and when the first pass does
 MOMENTUM = 0.7
 # A step is the gradient over curvature * damping. Damping grows where the gradient swings, as a few channels' does.
 LEAST_DAMPING, SWING_DAMPING, SWING_MEMORY, FIRST_SWING = 2.0, 4.0, 0.9, 0.75
 LEAST_CURVATURE = 1.7  # In bits a squared step, a tenth of the usual. It steadies channels that the pixels hardly feel.
 CONTEXT_TRUST = 0.7  # The context network's gradient overstates what a whole symbol does.
-HYPER_TEMPERATURES, HYPER_NOISE = (0.8, 0.22), 0.15
+HYPER_TEMPERATURES, HYPER_NOISE = (0.7, 0.2), 0.3
 # The hyper-latents see each latent this share of the way to where the pixels want it, rounded this softly, in bits.
 LOOK_AHEAD, SOFTNESS = 0.7, 1.2
 SMALL_MAGNITUDE = 1.3  # Past it, where a latent falls between whole numbers is luck, which a gradient must not chase.
 STEERING, MOST_EMPHASIS = 0.25, 16  # How fast, and how far either way, the error's weight follows the goal.
-ROUNDING_SHARE = 0.8  # Of the error that rounding the fractions by chance would add, the search ends with this much.
-# The quantizer's step suits one weight best, so the goal gives way by up to this share, or 0.13 dB, to stay near it.
-BEST_EMPHASIS, LEEWAY = 1.25, 0.03
-# Trials overstate the curvature, or changes made together undo each other. The gradient of a channel that gates others
-# moves by over UNSTEADY times what its curvature says, and such a channel is all but held still.
-INERTIA, UNSTEADY = 1.06, 1.3
 SIGNED = np.s_[:, -SIGNED_CHANNELS:]
 
 
@@ -55,7 +46,6 @@ class Budget(NamedTuple):
     with_anchors: int
     last: int
     hyper_pace: float
-    trial_rounds: int = 0
 
 
 class Descent:
@@ -77,9 +67,7 @@ class Descent:
         xp, rate, first = self._xp, self._rate, self._first
         hyper_stop, anchors_stop = budget.with_hyper, budget.with_hyper + budget.with_anchors
         search, curvature, earlier = _HyperSearch(xp, hyper, budget), self._distortion.curvature(latents), latents
-        end, firmness = anchors_stop + budget.last, xp.empty((len(latents), 1), np.float32)
-        stages = (0, hyper_stop - 1, hyper_stop, anchors_stop, end - 1)
-        for turn in range(end):
+        for turn in range(anchors_stop + budget.last):
             if turn <= hyper_stop:
                 hyper = search.softly_rounded() if turn < hyper_stop else xp.rint(search.values)
                 expected, to_hyper = rate.expect(self._window, hyper)
@@ -112,32 +100,17 @@ class Descent:
                 by_hyper = to_hyper(by_features, by_levels, by_shifts / steps, by_log_steps)
                 search.step(by_hyper + rate.hyper_prices.slopes(rate.hyper_rows, hyper)[0])
 
-            firmness[:first] = float(np.interp(turn, stages, FIRST_FIRMNESS))
-            firmness[first:] = float(np.interp(turn, stages, SECOND_FIRMNESS))
+            firmness = float(np.interp(turn, (0, hyper_stop, anchors_stop), FIRMNESS))
             magnitudes = _proximal(xp, rate.prices, rows, abs(targets) - shrinkage, reach, firmness / damping)
             if turn:
                 self._steer(error, magnitudes, usual_stiffness)
-            symbols = xp.copysign(xp.rint(magnitudes) if turn == end - 1 else magnitudes, targets)
+            is_last = turn == anchors_stop + budget.last - 1
+            symbols = xp.copysign(xp.rint(magnitudes) if is_last else magnitudes, targets)
             symbols[first:][SIGNED] += shifts
             if settled:
                 symbols[:first] = anchors
             earlier, latents = latents, (symbols * steps + means).clip(-LATENT_BOUND, LATENT_BOUND)
-        if self._has_context and budget.trial_rounds:
-            latents = self._try(latents, expected, curvature, budget.trial_rounds)
         return latents, hyper
-
-    def _try(self, latents: Array, expected: Forecast, curvature: Array, rounds: int) -> Array:
-        xp, (_, _, means, steps) = self._xp, expected
-        usual_stiffness = xp.maximum(curvature * steps * steps, LEAST_CURVATURE)
-        ratios = xp.sqrt(xp.square(self._distortion.response(latents, steps) * steps / usual_stiffness).mean(0))
-        stiffness = usual_stiffness * xp.where(ratios > UNSTEADY, ratios**3, np.float32(INERTIA))
-        symbols = (latents - means) / steps
-        for group in self._window.groups() * rounds:
-            targets = symbols - self._distortion.with_gradient(symbols * steps + means)[1] * steps / stiffness
-            symbols = try_anchors(
-                xp, self._window, self._rate, expected, group, symbols, targets, stiffness * self._emphasis
-            )
-        return (symbols * steps + means).clip(-LATENT_BOUND, LATENT_BOUND)
 
     def _correct(self, expected: Forecast, anchors: Array) -> tuple[Array | float, Pullback | None]:
         """Replace the second pass's levels, if there is one, and give the shifts of its means."""
@@ -152,11 +125,11 @@ class Descent:
         return self._xp.sqrt(LEAST_DAMPING**2 + SWING_DAMPING**2 * self._swings)
 
     def _steer(self, error: Array, magnitudes: Array, stiffness: Array) -> None:
+        """The last error will lie between the fractions' and that of rounding them by chance."""
         xp = self._xp
         fractions = magnitudes - xp.floor(magnitudes)
-        rounded = error + ROUNDING_SHARE * (stiffness * fractions * (1 - fractions)).sum(keepdims=True) / 2
-        goal = self._goal * (1 + ((self._emphasis / BEST_EMPHASIS - 1) / 4).clip(-LEEWAY, LEEWAY))
-        excess = (rounded / goal).clip(0.5, 2)
+        rounded = error + (stiffness * fractions * (1 - fractions)).sum(keepdims=True) / 2
+        excess = (xp.maximum(error, xp.minimum(rounded, self._goal)) / self._goal).clip(0.5, 2)
         self._emphasis = (self._emphasis * excess**STEERING).clip(1 / MOST_EMPHASIS, MOST_EMPHASIS)
 
 
@@ -187,7 +160,7 @@ class _HyperSearch:
         self._xp, self.values, self._budget, self._turn = xp, values, budget, 0
         noise = np.random.default_rng(0).logistic(0, HYPER_NOISE, (budget.with_hyper, *values.shape))
         self._noise = xp.asarray(noise.astype(np.float32))
-        self._slopes, self._mean_square = xp.zeros_like(values), xp.zeros_like(values)
+        self._slopes, self._mean, self._mean_square = (xp.zeros_like(values) for _ in range(3))
 
     def softly_rounded(self) -> Array:
         xp, (warm, cold) = self._xp, HYPER_TEMPERATURES
@@ -201,9 +174,10 @@ class _HyperSearch:
         return whole + up
 
     def step(self, gradient: Array) -> None:
-        """`gradient` is for the last result of `softly_rounded`. Momentum only makes files larger here."""
-        pace = self._budget.hyper_pace * (1 - 0.9 * self._turn / self._budget.with_hyper)
+        """`gradient` is for the last result of `softly_rounded`."""
+        pace = self._budget.hyper_pace * (1 - 0.6 * self._turn / self._budget.with_hyper)
         gradient, self._turn = gradient * self._slopes, self._turn + 1
+        self._mean = 0.5 * (self._mean + gradient)
         self._mean_square = 0.99 * self._mean_square + 0.01 * gradient * gradient
-        pace *= math.sqrt(1 - 0.99**self._turn)
-        self.values = (self.values - pace * gradient / (self._xp.sqrt(self._mean_square) + 1e-6)).clip(-127, 127)
+        pace *= math.sqrt(1 - 0.99**self._turn) / (1 - 0.5**self._turn)
+        self.values = (self.values - pace * self._mean / (self._xp.sqrt(self._mean_square) + 1e-6)).clip(-127, 127)

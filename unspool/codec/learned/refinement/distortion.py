@@ -80,19 +80,13 @@ class Distortion:
         errors *= self._counted * ((abs(self._target) < 0.499) | (abs(blocks) < 0.5))
         return self._total(blocks), pullback(errors) * (2 * self._weight)
 
-    def response(self, latents: Array, steps: Array) -> Array:
-        """How much the gradient changes, for each step, when all latents move a little in random directions."""
-        signs = self._xp.asarray(np.random.default_rng(0).integers(0, 2, latents.shape, np.int8))
-        move = (signs.astype(np.float32) - 0.5) * steps / 2
-        return 2 * (self.with_gradient(latents + move)[1] - self.with_gradient(latents - move)[1])
-
     def curvature(self, latents: Array) -> Array:
         """The second derivative of the total by one latent, for each channel.
 
         It is the mean square of what random signs in the pixels pull back to.
         """
         xp, (blocks, pullback) = self._xp, self._decode(latents)
-        random, probes = np.random.default_rng(0), max(PROBES, min(2048 // self._size, 64))
+        random, probes = np.random.default_rng(0), max(PROBES, 64 // self._size)
         signs = xp.asarray(random.integers(0, 2, (probes, *blocks.shape), np.int8))
         squares: Array = sum(xp.square(pullback(probe.astype(np.float32) * 2 - 1)) for probe in signs)
         return squares.mean(0) * (2 * self._weight * self._bands / 3 / probes)

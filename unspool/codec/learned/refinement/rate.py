@@ -14,7 +14,6 @@ from unspool.codec.learned.entropy.model import (
     CHANNELS_A_GAIN,
     FIXED_POINT_BITS,
     GAIN_BOUND,
-    LARGEST_SKIPPED,
     PROBABILITY_BITS,
     SIGNED_CHANNELS,
     SIGNED_FACTOR,
@@ -28,7 +27,6 @@ from unspool.common.devices import Array
 MAGNITUDES = 512  # Larger ones all cost as much as the last.
 ESCAPE_BITS = 16
 SKIPPED_BITS = 12.0  # What each unit of a symbol is charged in a table that is not coded, and so must be zero.
-LOST_BITS = np.float32(1e4)  # Rules out a whole symbol that the coder would set to zero there.
 
 
 class Prices:
@@ -37,8 +35,6 @@ class Prices:
     def __init__(self, xp: ModuleType, tables: Tables, choices: np.ndarray, skipped: int) -> None:
         self._xp, self._last = xp, len(choices) - 1
         bits = np.stack([_bits(tables, table, skipped) for table in (*choices.tolist(), int(choices[-1]))])
-        self._bits = xp.asarray(bits.astype(np.float32).ravel())
-        self._first_coded = int((choices < skipped).sum()) * MAGNITUDES
         self._by_magnitude = xp.asarray(np.diff(bits, axis=1, append=bits[:, -1:]).astype(np.float32).ravel())
         self._by_level = xp.asarray(np.gradient(bits, axis=0).astype(np.float32).ravel())
 
@@ -48,19 +44,6 @@ class Prices:
 
     def places(self, rows: Array, magnitudes: Array) -> Array:
         return rows + self._xp.fmin(magnitudes, MAGNITUDES - 2).astype(np.int32)
-
-    def cost(self, rows: Array, magnitudes: Array, targets: Array, stiffness: Array) -> Array:
-        """The bits of whole magnitudes, plus the error that they leave."""
-        errors = magnitudes - targets
-        is_lost = (rows < self._first_coded) & (magnitudes > 0) & (magnitudes < LARGEST_SKIPPED)
-        return self._bits.take(self.places(rows, magnitudes)) + stiffness * errors * errors / 2 + is_lost * LOST_BITS
-
-    def cheapest(self, rows: Array, targets: Array, stiffness: Array) -> tuple[Array, Array]:
-        """The whole symbols that cost least, and that cost."""
-        xp, distances = self._xp, abs(targets)
-        low = xp.floor(distances) * ((rows >= self._first_coded) | (distances > LARGEST_SKIPPED))
-        down, up = self.cost(rows, low, distances, stiffness), self.cost(rows, low + 1, distances, stiffness)
-        return xp.copysign(low + (up < down), targets), xp.minimum(down, up)
 
     def by_magnitude(self, places: Array) -> Array:
         """What the next magnitude costs more."""

@@ -22,7 +22,7 @@ from unspool.codec.learned.refinement.synthesis import SynthesisWithGradient
 from unspool.codec.learned.refinement.window import Window
 from unspool.common.devices import Array
 
-BUDGETS = {2: Budget(12, 6, 2, 0.15), 3: Budget(200, 30, 10, 0.1, 4)}
+BUDGETS = {2: Budget(12, 6, 2, 0.15), 3: Budget(75, 20, 5, 0.1)}
 WINDOW = 64  # The most latents a side that are refined at once, which bounds the memory.
 # What a unit of squared error is worth at a step of 1: a little less than in training, as refining lowers the error.
 ERROR_BITS = 0.95 * 16 * 6 / math.log(2)

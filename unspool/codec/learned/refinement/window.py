@@ -1,20 +1,12 @@
 """A rectangle of whole tiles that are refined together, and the order of its latents."""
 
 from types import ModuleType
-from typing import NamedTuple
 
 import numpy as np
 
 from unspool.codec.format.bitstream import CELL_LATENTS
 from unspool.codec.learned.refinement.layers import Grid
 from unspool.common.devices import Array
-
-
-class Group(NamedTuple):
-    """Anchors that share no neighbour, so that each can be judged by its own while all are changed at once."""
-
-    members: Array  # their numbers
-    owned: Array  # [members, up to 4]: each one's neighbours, padded with the count of later latents
 
 
 class Window:
@@ -47,19 +39,6 @@ class Window:
         sides = [self._neighbours(axis, direction, tile) for axis in (0, 1) for direction in (-1, 1)]
         around = np.stack(sides, -1).reshape(-1, 4)[order[self.anchors :]]
         self.around, self.seen_from = xp.asarray(around), xp.asarray(_uses(around.ravel(), self.anchors))
-        self._xp, self._around = xp, around
-        # A later latent's four anchors differ in their row's parity or in their diagonal's.
-        self._colours = (down % 2 * 2 + (down + across) // 2 % 2).ravel()[order[: self.anchors]]
-
-    def groups(self) -> list[Group]:
-        groups = []
-        for colour in np.unique(self._colours):
-            members = np.flatnonzero(self._colours == colour)
-            numbers = np.full(self.anchors + 1, len(members))
-            numbers[members] = np.arange(len(members))
-            owners = numbers[self._around].min(1)
-            groups.append(Group(self._xp.asarray(members), self._xp.asarray(_uses(owners, len(members)))))
-        return groups
 
     def read(self, plane: Array) -> Array:
         return self.listed(plane[self.rows, self.columns])
