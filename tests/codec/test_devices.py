@@ -39,6 +39,15 @@ def test_sixteen_bits_cross_devices(both, size):
     assert_same_on_both(both, photograph(*size).astype(np.uint16) * 257, 4.3, 2 * 257)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [(200, 460), (800, 590)])
+def test_a_huge_images_small_tiles_cost_the_same_on_both(both, size, monkeypatch):
+    """The GPU analyses four at once. Mixing them up would cost bytes, and change hardly a pixel."""
+    monkeypatch.setattr("unspool.codec.learned.encoder.HUGE_PIXELS", 0)
+    on_cpu, on_gpu = (len(codec.encode(photograph(*size))) for codec in both)
+    assert on_gpu == pytest.approx(on_cpu, rel=0.03)
+
+
 @pytest.mark.parametrize("graph", ["analysis", "hyper_analysis", "synthesis"])
 def test_tensorrt_builds_each_graph(graph):
     if not any(map(importlib.util.find_spec, ["tensorrt", "tensorrt_rtx"])):
