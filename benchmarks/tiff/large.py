@@ -80,20 +80,25 @@ def stock_reader(device: str, dynamic: bool) -> Callable[[list[np.ndarray]], Any
     return lambda files: pipeline.run(**{f"file{index}": [file] for index, file in enumerate(files)})[0][0]
 
 
-def fused_reader(device: str) -> Callable[[list[np.ndarray]], Any]:
-    """DALI at its best: the files as one batch, and one operator for the transposing, casting and scaling."""
+def fused_reader(device: str, prefetched: list[np.ndarray] | None) -> Callable[[list[np.ndarray]], Any]:
+    """DALI at its best: the files as one batch, and one operator for the transposing, casting and scaling.
+
+    Given the files beforehand, it decodes them for the next call during this one.
+    """
     from nvidia.dali import fn, pipeline_def, types
 
-    gpu = 0 if device == "gpu" else None
+    gpu, depth = 0 if device == "gpu" else None, 2 if prefetched else 1
 
-    @pipeline_def(batch_size=FILES, num_threads=core_count(), device_id=gpu, prefetch_queue_depth=1, exec_dynamic=True)
+    @pipeline_def(
+        batch_size=FILES, num_threads=core_count(), device_id=gpu, prefetch_queue_depth=depth, exec_dynamic=True
+    )
     def fused() -> Any:
-        encoded = fn.external_source(name="files", no_copy=True)
+        encoded = fn.external_source((lambda: prefetched) if prefetched else None, name="files", no_copy=True)
         images = fn.decoders.image(encoded, device="mixed" if device == "gpu" else "cpu", dtype=types.UINT16)
         return fn.crop_mirror_normalize(images, std=65535.0, dtype=types.FLOAT, output_layout="CHW")
 
     pipeline = fused()
-    return lambda files: pipeline.run(files=files)[0]
+    return lambda files: (pipeline.run() if prefetched else pipeline.run(files=files))[0]
 
 
 def memory_gauge(device: str) -> Callable[[], int]:
@@ -135,8 +140,8 @@ def measure_case(
     read: Callable[[Any], Any]
     if reader == "unspool":
         read = partial(unspool.read_tiffs, dtype=dtype, device=device)
-    elif reader == "stock fused":
-        read = fused_reader(device)
+    elif "fused" in reader:
+        read = fused_reader(device, files if "prefetching" in reader else None)
     else:
         read = stock_reader(device, dynamic=reader == "stock dynamic")
 
@@ -150,7 +155,7 @@ def measure_case(
     result, peak = result_and_peak(work, gauge)
     first = time.perf_counter() - start
     xp, expected = array_module("gpu" if device == "gpu" else "cpu"), np.load(folder / "expected.npy")
-    images = [xp.asarray(result[index]) for index in range(FILES)] if reader == "stock fused" else xp.asarray(result)
+    images = [xp.asarray(result[index]) for index in range(FILES)] if "fused" in reader else xp.asarray(result)
     error = max(np.abs(to_host(image[:, CHECKED_ROWS]) - expected).max() for image in images)
     result_bytes = sum(image.nbytes for image in images)
     del result, images
@@ -197,6 +202,7 @@ def jobs() -> list[tuple[str, str, list[tuple[str, str]], int]]:
     listed = [
         (device, "stock dynamic", [case for case in float32 if case[1] != "one strip"], 2),
         (device, "stock fused", [case for case in float32 if case[1] != "one strip"], 5),
+        (device, "stock fused, prefetching", [case for case in float32 if case[1] != "one strip"], 9),
         (device, "unspool", [*both, ("float32 from paths", "uncompressed")], 5),
         (device, "stock legacy", float32[:1], 1),
     ]
