@@ -38,9 +38,9 @@ class StartedJobs:
             self._futures.pop(0).result()  # a failed future kept here would form a cycle with its traceback
 
 
-def run_together(jobs: Sequence[Job]) -> None:
+def run_together(pool: Executor, jobs: Sequence[Job]) -> None:
     """This thread takes the first, so a lone job wakes no other."""
-    others = StartedJobs(host_threads(), jobs[1:])
+    others = StartedJobs(pool, jobs[1:])
     try:
         jobs[0]()
     finally:
@@ -64,9 +64,4 @@ def share_out(pool: Executor, items: Sequence[Item], workers: Sequence[Callable[
         finally:
             stop.set()
 
-    others = StartedJobs(pool, (partial(drain, work) for work in workers[1:]))
-    try:
-        drain(workers[0])
-    finally:
-        others.wait()
-    others.finish()
+    run_together(pool, [partial(drain, work) for work in workers])

@@ -99,7 +99,7 @@ class Loader:
         self._selection = Selection(fields, self._dataset, screen, keep_bands=keep_bands)
         self._dataset.count_all(self._count_shards)
         self._size = len(self._dataset)
-        self._keep_bands, stored = keep_bands, self._first_pixel_type() if keep_bands else None
+        stored = self._first_pixel_type() if keep_bands else None
         self._views = translate(views or [transform], stored, has_shapes=self._selection.has_shapes)
         decoder: Device = "gpu" if self.device.type == "cuda" else "cpu"
         self._preparer = Preparer(reader, self._selection, self._views, stored, decoder)
@@ -195,7 +195,7 @@ class Loader:
             self._move_to(self._epoch + 1)
         if not (producers := self._producers.get()):
             settings = self.batch_size, self.device.index, self._options.checkpoint
-            pipelines = Pipelines(self._views, *settings, keep_bands=self._keep_bands)
+            pipelines = Pipelines(self._views, *settings, keep_bands=self._selection.keep_bands)
             producers.append(Producer(self._preparer, self._selection, pipelines, self._worker_count(), self.device))
         self._newest_pass = token = object()
         self._current_pass = None

@@ -22,7 +22,7 @@ from unspool.common.errors import InputError
 from unspool.common.jit import jit
 from unspool.common.sources import changed
 from unspool.common.streaming_copy import streaming_copy
-from unspool.common.threads import run_together
+from unspool.common.threads import host_threads, run_together
 
 MOST_KINDS = 32
 COPYING_THREADS, BYTES_A_THREAD = 4, 2**20  # The GPU waits for a batch's first copy.
@@ -52,7 +52,7 @@ class ScannedTiles:
         parts = min(core_count(COPYING_THREADS), 1 + len(room) // BYTES_A_THREAD)
         cuts, ends = [len(self._tiles) * part // parts for part in range(parts + 1)], np.r_[0, self.lengths.cumsum()]
         jobs = [functools.partial(_join, self._tiles[a:b], room[ends[a] :]) for a, b in itertools.pairwise(cuts)]
-        run_together(jobs)
+        run_together(host_threads(), jobs)
         return functools.partial(self._check, room)
 
     def _check(self, room: np.ndarray) -> None:
