@@ -10,7 +10,8 @@ from numpy.testing import assert_array_equal
 import unspool
 from tests.tiff.files import noise, read, tiff
 from unspool.common.devices import to_host
-from unspool.common.streaming_copy import streaming_copy
+from unspool.common.streaming_copy import streaming_copy, streaming_join
+from unspool.tiff.file_bytes import FileBytes, copy_jobs
 
 
 @pytest.mark.gpu
@@ -60,3 +61,17 @@ def test_the_streaming_copy_writes_its_target_alone_at_any_alignment(size):
         room = np.zeros(size + 140, np.uint8)
         streaming_copy(room[start : start + size], source[69 - start :][:size])
         assert_array_equal(room, np.pad(source[69 - start :][:size], (start, 140 - start)))
+
+
+@pytest.mark.parametrize("join", [None, streaming_join])
+def test_ranges_of_many_files_are_copied_end_to_end(join, monkeypatch, tmp_path):
+    monkeypatch.setattr("unspool.tiff.file_bytes.PIECE_BYTES", 1000)
+    contents = noise((40, 300), np.uint8)
+    (path := tmp_path / "one").write_bytes(contents[21])
+    files = [FileBytes(path if number == 21 else row, "") for number, row in enumerate(contents)]
+    ranges, target = (np.arange(40).repeat(2), np.tile([200, 3], 40), np.tile([100, 70], 40)), np.zeros(6801, np.uint8)
+    for job in copy_jobs(files, *ranges, target, join)[1]:
+        job()
+    assert_array_equal(target, np.append(np.hstack([contents[:, 200:], contents[:, 3:73]]), 0))
+    with pytest.raises(ValueError, match="broadcast"):
+        copy_jobs(files, np.array([0]), np.array([250]), np.array([51]), target, join)[1][0]()

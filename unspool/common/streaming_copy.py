@@ -10,6 +10,7 @@ import numpy as np
 from llvmlite import ir
 from numba.extending import intrinsic
 
+from unspool.common.addresses import bytes_at
 from unspool.common.jit import jit
 
 LINE = 64
@@ -49,3 +50,12 @@ def streaming_copy(target: np.ndarray, source: np.ndarray) -> None:
     for offset in range(last, len(target)):
         target[offset] = source[offset]
     _finish_stores()  # type: ignore[call-arg]
+
+
+@jit
+def streaming_join(parts: np.ndarray, target: np.ndarray) -> None:
+    """Write runs of bytes end to end. Each row of `parts` starts with an address and a length."""
+    done = 0
+    for part in parts:
+        streaming_copy(target[done : done + part[1]], bytes_at(part[0], part[1]))
+        done += part[1]

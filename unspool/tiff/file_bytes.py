@@ -19,7 +19,8 @@ from unspool.common.sources import Source, changed, file_version, source_bytes
 from unspool.common.threads import Job
 from unspool.tiff.directories import Read
 
-Copy: TypeAlias = Callable[[np.ndarray, np.ndarray], None]  # target, source
+Join: TypeAlias = Callable[[np.ndarray, np.ndarray], None]  # as `streaming_join` is
+_Part: TypeAlias = tuple["FileBytes", int, int]  # an offset and a count
 PIECE_BYTES = 16 * 2**20  # copied by one thread; smaller pieces lose more to waking threads than they gain
 MOST_FILES_IN_A_PIECE = 16  # because opening a path takes as long as copying a small file
 HEAD_BYTES = 4096  # are read at once, since most headers lie within them
@@ -88,11 +89,11 @@ class FileBytes:
                 self._read(descriptor, offset, buffer[:count])
                 yield buffer[:count]
 
-    def copy_into(self, parts: list[tuple[int, np.ndarray]], copy: Copy) -> None:
+    def copy_into(self, parts: list[tuple[int, np.ndarray]]) -> None:
         """Fill each target with the bytes at its offset."""
         if self.data is not None:
             for offset, target in parts:
-                copy(target, self.data[offset : offset + target.size])
+                np.copyto(target, self.data[offset : offset + target.size])
             return
         with self._descriptor() as descriptor:
             for offset, target in parts:
@@ -136,28 +137,41 @@ def copy_jobs(
     offsets: np.ndarray,
     counts: np.ndarray,
     target: np.ndarray,
-    copy: Copy,
+    join: Join | None = None,
     *,
     gap: int = 0,
 ) -> tuple[np.ndarray, list[Job]]:
     """Where each byte range will start in `target`, and the jobs that copy them there in order.
 
-    A range's owner is its file's index. Ranges at most `gap` bytes apart are copied as one, with what lies between.
+    A range's owner is its file's index, and owners never decrease. Ranges at most `gap` bytes apart are copied as one,
+    with what lies between. With `join`, a job whose files are in memory is one call, because a call for each small
+    file would leave the threads waiting for Python's lock.
     """
     gaps = offsets[1:] - (offsets + counts)[:-1]
     joined = (gaps >= 0) & (gaps <= gap) & (owners[1:] == owners[:-1])
     starts = np.concatenate([[0], np.cumsum(counts[:-1] + gaps * joined)])
     firsts, lasts = np.flatnonzero(np.append(True, ~joined)), np.flatnonzero(np.append(~joined, True))
     spans = np.stack([owners[firsts], offsets[firsts], starts[firsts], (starts + counts)[lasts]], axis=1).tolist()
-    pieces: dict[tuple[int, int], list[tuple[FileBytes, int, np.ndarray]]] = {}
+    pieces: dict[tuple[int, int], tuple[int, list[_Part]]] = {}
     for owner, offset, start, end in spans:
         for piece in range(start // PIECE_BYTES, -(-end // PIECE_BYTES)):
             low, high = max(start, piece * PIECE_BYTES), min(end, (piece + 1) * PIECE_BYTES)
-            part = files[owner], offset + low - start, target[low:high]
-            pieces.setdefault((piece, owner // MOST_FILES_IN_A_PIECE), []).append(part)
-    return starts, [partial(_copy_parts, parts, copy) for parts in pieces.values()]
+            part = files[owner], offset + low - start, high - low
+            pieces.setdefault((piece, owner // MOST_FILES_IN_A_PIECE), (low, []))[1].append(part)
+    return starts, [partial(_copy_parts, parts, target[start:], join) for start, parts in pieces.values()]
 
 
-def _copy_parts(parts: list[tuple[FileBytes, int, np.ndarray]], copy: Copy) -> None:
+def _copy_parts(parts: list[_Part], target: np.ndarray, join: Join | None) -> None:
+    held = [
+        (file.data.ctypes.data + offset, count)
+        for file, offset, count in parts
+        if file.data is not None and 0 <= offset <= file.size - count
+    ]
+    if join and len(held) == len(parts):
+        return join(np.array(held, np.int64), target)
     for file, own in itertools.groupby(parts, operator.itemgetter(0)):
-        file.copy_into([(offset, target) for _, offset, target in own], copy)
+        places = []
+        for _, offset, count in own:
+            places.append((offset, target[:count]))
+            target = target[count:]
+        file.copy_into(places)

@@ -15,7 +15,7 @@ from tifffile import COMPRESSION, PHOTOMETRIC
 from unspool.common.errors import InputError
 from unspool.common.jpeg_ends import END_MARKER, decoded_without_end
 from unspool.common.threads import Job
-from unspool.tiff.file_bytes import Copy, FileBytes, copy_jobs
+from unspool.tiff.file_bytes import FileBytes, Join, copy_jobs
 from unspool.tiff.layout import JPEG_COMPRESSIONS, LIBTIFF_COMPRESSIONS
 from unspool.tiff.opening import damaged, open_tiff
 from unspool.tiff.slabs import BYTE_COMPRESSIONS, SPARE_BYTES, Slab, holds_plain_bytes, is_sliceable, is_subsampled
@@ -38,7 +38,7 @@ def decode_slab(slab: Slab, buffer: np.ndarray) -> np.ndarray:
     return samples
 
 
-def fill_jobs(slab: Slab, buffer: np.ndarray, copy: Copy = np.copyto) -> list[Job]:
+def fill_jobs(slab: Slab, buffer: np.ndarray, join: Join | None = None) -> list[Job]:
     """Jobs that write every byte of the slab's rows to the start of `buffer`, or raise. Buffers are never cleared."""
     plane = slab.plane
     starts = np.array(slab.segments) * plane.segment_height
@@ -50,7 +50,7 @@ def fill_jobs(slab: Slab, buffer: np.ndarray, copy: Copy = np.copyto) -> list[Jo
         offsets, counts = offsets + skipped * slab.pixel_bytes, sizes * (counts > 0)
         if counts.all():
             owners = np.repeat(slab.files, len(sizes))
-            return copy_jobs(slab.layout.files, owners, offsets.ravel(), counts.ravel(), buffer, copy)[1]
+            return copy_jobs(slab.layout.files, owners, offsets.ravel(), counts.ravel(), buffer, join)[1]
     return [partial(_decode_segments, slab, offsets.tolist(), counts.tolist(), sizes.tolist(), buffer)]
 
 

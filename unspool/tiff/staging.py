@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from unspool.common.streaming_copy import streaming_copy
+from unspool.common.streaming_copy import streaming_join
 from unspool.common.threads import Job
 from unspool.tiff.file_bytes import copy_jobs
 from unspool.tiff.segments import decode_slab, fill_jobs
@@ -27,7 +27,7 @@ class Staging:
         if work.codec:
             return self._copy_segments()
         places = zip(work.tasks, work.starts, strict=True)
-        return [job for task, start in places for job in fill_jobs(task.slab, self.pinned[start:], streaming_copy)]
+        return [job for task, start in places for job in fill_jobs(task.slab, self.pinned[start:], streaming_join)]
 
     def decoded_exactly(self) -> bool:
         """Read the table that the kernels sent back, in which a size is the decoded one, or -1 if irregular."""
@@ -47,7 +47,7 @@ class Staging:
         counts = np.concatenate([slab.counts.ravel() for slab in slabs])
         order, table_bytes = np.lexsort((offsets, owners)), TABLE_BYTES * len(counts)
         ranges, target = (owners[order], offsets[order], counts[order]), self.pinned[table_bytes:]
-        starts, jobs = copy_jobs(slabs[0].layout.files, *ranges, target, streaming_copy, gap=GAP_BYTES)
+        starts, jobs = copy_jobs(slabs[0].layout.files, *ranges, target, streaming_join, gap=GAP_BYTES)
         self.table = self.pinned[:table_bytes].view(np.int32)
         self.table[2 * order], self.table[1::2] = table_bytes + starts, counts
         self.packed_bytes = int(table_bytes + starts[-1] + counts[order[-1]])

@@ -36,7 +36,7 @@ def decompress_slab(slab: Slab, buffer: np.ndarray) -> bool:
         sources = offsets + in_memory
     else:
         packed, owners = np.empty(counts.sum(), np.uint8), np.arange(len(files)).repeat(counts.shape[1])
-        starts, jobs = copy_jobs(files, owners, offsets.ravel(), counts.ravel(), packed, np.copyto)
+        starts, jobs = copy_jobs(files, owners, offsets.ravel(), counts.ravel(), packed)
         for job in jobs:
             job()
         sources = packed.ctypes.data + starts

@@ -21,7 +21,7 @@ from unspool.common.cores import core_count
 from unspool.common.errors import InputError
 from unspool.common.jit import jit
 from unspool.common.sources import changed
-from unspool.common.streaming_copy import streaming_copy
+from unspool.common.streaming_copy import streaming_join
 from unspool.common.threads import host_threads, run_together
 
 MOST_KINDS = 32
@@ -51,7 +51,8 @@ class ScannedTiles:
     def copy_into(self, room: np.ndarray) -> Callable[[], None]:
         parts = min(core_count(COPYING_THREADS), 1 + len(room) // BYTES_A_THREAD)
         cuts, ends = [len(self._tiles) * part // parts for part in range(parts + 1)], np.r_[0, self.lengths.cumsum()]
-        jobs = [functools.partial(_join, self._tiles[a:b], room[ends[a] :]) for a, b in itertools.pairwise(cuts)]
+        runs = itertools.pairwise(cuts)
+        jobs = [functools.partial(streaming_join, self._tiles[a:b], room[ends[a] :]) for a, b in runs]
         run_together(host_threads(), jobs)
         return functools.partial(self._check, room)
 
@@ -104,14 +105,6 @@ def _product(first: int, second: int) -> int:
         product ^= second & -(first >> bit & 1)
         second = second >> 1 ^ _POLYNOMIAL & -(second & 1)
     return product
-
-
-@jit
-def _join(tiles: np.ndarray, room: np.ndarray) -> None:
-    done = 0
-    for address, length, _ in tiles:
-        streaming_copy(room[done : done + length], bytes_at(address, length))
-        done += length
 
 
 @jit
