@@ -48,6 +48,14 @@ def test_a_huge_images_small_tiles_cost_the_same_on_both(both, size, monkeypatch
     assert on_gpu == pytest.approx(on_cpu, rel=0.03)
 
 
+@pytest.mark.gpu
+def test_an_image_that_is_sent_in_pieces_gives_the_same_file(both):
+    import cupy
+
+    image = photograph(2003, 3001)
+    assert both[1].encode(image) == both[1].encode(cupy.asarray(image))
+
+
 @pytest.mark.parametrize("graph", ["analysis", "hyper_analysis", "synthesis"])
 def test_tensorrt_builds_each_graph(graph):
     if not any(map(importlib.util.find_spec, ["tensorrt", "tensorrt_rtx"])):

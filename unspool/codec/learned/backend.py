@@ -67,7 +67,7 @@ def check_streams(faults: np.ndarray, plan: Plan) -> None:
 
 class Backend(Protocol):
     xp: ModuleType
-    tiles_at_once: int  # How many tiles to encode together.
+    tiles_at_once: int  # How many tiles of the usual size to encode together.
 
     def active(self) -> AbstractContextManager[object]:
         """Hold the device for one call, whose results are finished when the block ends."""

@@ -36,11 +36,13 @@ class Encoder:
         headers: list[Header] = []
         files: list[list[bytes]] = [[] for _ in images]
         pending = self._tiles(images, float(quality), setting, effort, headers)
-        while group := list(itertools.islice(pending, self._backend.tiles_at_once)):
-            owners, parts, cells = zip(*group, strict=True)
-            coded = self._encode_tiles(parts, cells, [headers[owner].lanes for owner in owners], setting)
-            for owner, tile in zip(owners, coded, strict=True):
-                files[owner].append(tile)
+        # Smaller tiles go in larger groups, because each group waits for the device.
+        for side, alike in itertools.groupby(pending, lambda tile: headers[tile[0]].tile):
+            while group := list(itertools.islice(alike, self._backend.tiles_at_once * (TILE // side))):
+                owners, parts, cells = zip(*group, strict=True)
+                coded = self._encode_tiles(parts, cells, [headers[owner].lanes for owner in owners], setting)
+                for owner, tile in zip(owners, coded, strict=True):
+                    files[owner].append(tile)
         return [(header._replace(tune=tune), tiles) for header, tiles in zip(headers, files, strict=True)]
 
     def _make_refiner(self, setting: Setting) -> Refiner | None:

@@ -28,7 +28,7 @@ from unspool.common.devices import Array
 READ_PAST = 256  # The rANS kernels read a tile's states before they check its length, and its bytes 16 at a time.
 SECOND_PASS_DENSITY = 3  # A layer runs at 2^density positions of each cell.
 FILLING_BLOCKS = 1024  # With fewer blocks than this, a layer's outputs are shared out among more.
-USUAL_TILE_BYTES = 2**15  # are fetched before the lengths are known, which saves a wait.
+SYMBOLS_A_BYTE = 10  # Few tiles have fewer, so that much is fetched before the lengths are known. It saves a wait.
 NULL = np.uintp(0)
 
 
@@ -191,7 +191,7 @@ class GpuEntropyCoder:
             hyper_channels, hyper, cells.hyper_tables, channels, quantized.symbols, prediction.tables,
             or_null(quantized.skips), room, work, listed, coded, np.uintp(lengths.ctypes.data),
         )  # fmt: skip
-        heads = row_starts(coded, USUAL_TILE_BYTES)
+        heads = row_starts(coded, room // SYMBOLS_A_BYTE)
         if lengths.max() > heads.shape[1]:
             heads = row_starts(coded, int(lengths.max()))
         return [head[:length].tobytes() for head, length in zip(heads, lengths, strict=True)]
