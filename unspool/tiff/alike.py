@@ -8,6 +8,7 @@ segments' positions and sizes are taken. Any file that is irregular in any way i
 Neighbouring files of one template make one `Layout`, and are decoded together.
 """
 
+import functools
 import itertools
 import operator
 import struct
@@ -140,21 +141,39 @@ def _fingerprint(raw: RawTiff) -> tuple[Hashable, list[dict[int, Entry]]]:
         return None, []
     is_alone = len(directories) == 1
     for directory in directories:
-        tables.append(table := {})
-        for entry in directory.entries:
-            code, kind, count, field = entry
-            if code in POSITION_TAGS and code not in table:
-                table[code] = entry
-                key.append((code, count))
-            elif code not in _IRRELEVANT:
-                size = count * TYPE_BYTES.get(kind, 0)
-                if size > LARGEST_VALUE or code == SUB_DIRECTORIES:
-                    return None, []
-                value = entry if size <= len(field) else (code, kind, raw.value(entry))
-                if not (code == metadata.DESCRIPTION and is_alone) or any(map(value[-1].__contains__, _STACK_WORDS)):
-                    key.append(value)
-        key.append(None)
+        if (found := _sorted_out(directory.entries)) is None:
+            return None, []
+        table, settled, to_read = found
+        tables.append(table)
+        key.append(settled)
+        for entry in to_read:
+            value = raw.value(entry)
+            if not (entry[0] == metadata.DESCRIPTION and is_alone) or any(map(value.__contains__, _STACK_WORDS)):
+                key.append((*entry[:2], value))
     return tuple(key), tables
+
+
+@functools.lru_cache(MOST_DIRECTORIES)  # Where the header comes first, neighbouring files often have equal entries.
+def _sorted_out(entries: tuple[Entry, ...]) -> tuple[dict[int, Entry], Hashable, list[Entry]] | None:
+    """The entries of positions, what the entries alone decide, and those whose values must be read."""
+    table: dict[int, Entry] = {}
+    settled: list[object] = []
+    to_read = []
+    for entry in entries:
+        code, kind, count, field = entry
+        if code in POSITION_TAGS and code not in table:
+            table[code] = entry
+            settled.append((code, count))
+        elif code not in _IRRELEVANT:
+            size = count * TYPE_BYTES.get(kind, 0)
+            if size > LARGEST_VALUE or code == SUB_DIRECTORIES:
+                return None
+            if size > len(field) or code == metadata.DESCRIPTION:
+                to_read.append(entry)
+            # An entry's place counts too, because of a repeated tag the first is used.
+            if code != metadata.DESCRIPTION:
+                settled.append(entry if size <= len(field) else code)
+    return table, tuple(settled), to_read
 
 
 def _positions(raw: RawTiff, tables: list[dict[int, Entry]], numbers: tuple[int, ...]) -> tuple[tuple[int, ...], ...]:

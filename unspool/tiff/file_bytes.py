@@ -168,7 +168,8 @@ def _copy_parts(parts: list[_Part], target: np.ndarray, join: Join | None) -> No
         if file.data is not None and 0 <= offset <= file.size - count
     ]
     if join and len(held) == len(parts):
-        return join(np.array(held, np.int64), target)
+        join(np.array(held, np.int64), target)
+        return
     for file, own in itertools.groupby(parts, operator.itemgetter(0)):
         places = []
         for _, offset, count in own:
