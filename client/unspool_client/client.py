@@ -13,7 +13,7 @@ import numpy as np
 
 from unspool_client import connection
 from unspool_client.arguments import given, normalization, padded, repeated, row, tensor_output, whole_numbers, word
-from unspool_client.copying import copies
+from unspool_client.copying import bands_last, copies, preparing
 from unspool_client.errors import InputError, TooLargeError
 from unspool_client.files import File, Source, groups, open_file, open_files, some_files
 from unspool_client.forks import PerProcess
@@ -120,7 +120,7 @@ class Client:
         with self._connection.infer(
             "reconstruct", [open_file(source)], inputs, ["image", "bits_per_pixel"], self._deadline(), large=True
         ) as result:
-            return Reconstruction(copies([result["image"][0].transpose(1, 2, 0)])[0], result["bits_per_pixel"].item())
+            return Reconstruction(bands_last(result["image"][0]), result["bits_per_pixel"].item())
 
     def compress(
         self,
@@ -267,8 +267,12 @@ class Client:
 
         def fetch(group: list[File]) -> None:
             output, inputs = output_of(group[0]), repeated(options, len(group))
-            with self._connection.infer("decompress", group, inputs, [output, "shape"], deadline, large=True) as result:
-                for file, image in zip(group, unpadded(result[output], result["shape"]), strict=True):
+            shapes = [] if "region" in options else [(*infos[file.position].shape, 1)[:3] for file in group]
+            with (
+                preparing(shapes, infos[group[0].position].dtype) as spares,
+                self._connection.infer("decompress", group, inputs, [output, "shape"], deadline, large=True) as result,
+            ):
+                for file, image in zip(group, unpadded(result[output], result["shape"], spares()), strict=True):
                     images[file.position] = image.reshape(image.shape[: len(infos[file.position].shape)])
 
         def divide(file: File, error: TooLargeError) -> None:
@@ -339,5 +343,5 @@ def close_own(connections: PerProcess[connection.Connection]) -> None:
         own.close()
 
 
-def unpadded(batch: np.ndarray, shapes: np.ndarray) -> list[np.ndarray]:
-    return copies([item[tuple(map(slice, shape))] for item, shape in zip(batch, shapes, strict=True)])
+def unpadded(batch: np.ndarray, shapes: np.ndarray, spares: Sequence[np.ndarray] = ()) -> list[np.ndarray]:
+    return copies([item[tuple(map(slice, shape))] for item, shape in zip(batch, shapes.tolist(), strict=True)], spares)
