@@ -7,12 +7,16 @@ library never tunes the heap of a program that imports it.
 import ctypes
 import os
 
-_SETTINGS = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**26)}
+_SETTINGS = {
+    "MALLOC_MMAP_THRESHOLD_": str(2**25),
+    "MALLOC_TRIM_THRESHOLD_": str(2**26),
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+}
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def heap_environment() -> dict[str, str]:
-    """Variables that make a child process reuse blocks of up to 32 MiB. The user's own settings win."""
+    """Variables that make a child process reuse blocks up to 32 MiB, and ask for huge pages. The user's own win."""
     return {name: value for name, value in _SETTINGS.items() if name not in os.environ}
 
 
