@@ -35,8 +35,8 @@ BATCHING: dict[str, Edit] = {
     "wait_5_ms": lambda config: setattr(config.dynamic_batching, "max_queue_delay_microseconds", 5000),
 }
 EDITS = {
-    "compress": instances(1) | instances(4),
-    "decompress": instances(1) | instances(4) | BATCHING,
+    "compress": instances(2) | instances(4),
+    "decompress": instances(2) | instances(4) | BATCHING,
     "tiff_to_tensor": instances(2),
     "video_frames": instances(2) | BATCHING,
 }
