@@ -1,12 +1,29 @@
 """Compiling and launching CUDA kernels. Importing this, and declaring kernels, needs no GPU."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 OPTIONS = ("--std=c++17",)
 _C_TYPES = {int: np.int32, float: np.float32}
+Launch: TypeAlias = Callable[[], None]  # runs a kernel on the current stream, and keeps its arrays alive
+_deferred: ContextVar[list[Launch] | None] = ContextVar("deferred", default=None)
+
+
+@contextmanager
+def deferred_launches() -> Iterator[list[Launch]]:
+    """Collect this thread's launches in place of running them."""
+    launches: list[Launch] = []
+    token = _deferred.set(launches)
+    try:
+        yield launches
+    finally:
+        _deferred.reset(token)
 
 
 def c_struct(row: Any, *methods: str, field_type: str = "long long") -> str:
@@ -61,4 +78,8 @@ class Kernels:
     ) -> None:
         """Run a kernel on the current stream. Python's numbers are passed as C's `int` and `float`."""
         values = [_C_TYPES[type(value)](value) if type(value) in _C_TYPES else value for value in arguments]
-        self.load(name)(grid, block, tuple(values), shared_mem=shared_bytes)
+        launch = partial(self.load(name), grid, block, tuple(values), shared_mem=shared_bytes)
+        if (launches := _deferred.get()) is None:
+            launch()
+        else:
+            launches.append(launch)

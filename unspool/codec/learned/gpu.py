@@ -12,6 +12,7 @@ from unspool.codec.learned.analysis.gpu import GpuAnalysis
 from unspool.codec.learned.backend import Decoded, Synthesize
 from unspool.codec.learned.checkpoint import Checkpoint
 from unspool.codec.learned.entropy.gpu import GpuEntropyCoder, roomy, uploaded
+from unspool.codec.learned.entropy.replays import Replays
 from unspool.codec.learned.planning.plan import Plan
 from unspool.codec.learned.synthesis.gpu import GpuSheets, Started
 
@@ -32,6 +33,7 @@ class GpuBackend(GpuAnalysis, GpuEntropyCoder, GpuSheets):
         GpuSheets.__init__(self, checkpoint, synthesize)
         self._device = cupy.cuda.Device()
         self._lock = threading.Lock()
+        self._replays = Replays()
         self._stream = _stream(int(urgent))
         # A plan's entropy decoding starts as soon as it is parsed, even while earlier sheets are still queued.
         self._entropy_streams = [_stream(2 * urgent) for _ in range(2)]
@@ -77,7 +79,7 @@ class GpuBackend(GpuAnalysis, GpuEntropyCoder, GpuSheets):
                 with self._entropy_streams[number % 2] as stream:
                     symbols, decoded = self.decode_tiles(plan), stream.record()
             else:  # A lone plan has nothing to run beside.
-                symbols, decoded = self.decode_tiles(plan), None
+                symbols, decoded = self._replays.decode_tiles(self, plan), None
             pending.append(Started(plan, symbols, decoded, roomy((plan.output_size,), np.uint8)))
             faults.append((symbols.faults, plan))
             outputs.append((plan, pending[-1].output))

@@ -49,17 +49,22 @@ class PlanOnGpu(NamedTuple):
     check: Callable[[], None]  # of the coded bytes. Only `GpuBackend.decode` is given unchecked ones, and calls it.
 
 
+def upload(plan: Plan, target: cupy.cuda.MemoryPointer | None = None) -> None:
+    """Send the plan's tables and coded bytes in one transfer."""
+    tables = [table.data.cast("B") for table in (plan.tiles.table, plan.pieces)]
+    *starts, size = itertools.accumulate([*map(len, tables), plan.tiles.size], initial=0)
+    pinned = cupy.cuda.alloc_pinned_memory(size)
+    on_gpu = cupy.cuda.alloc(size + READ_PAST) if target is None else target
+    room = np.frombuffer(pinned, np.uint8, size)
+    room.data[: starts[1]], room.data[starts[1] : starts[2]] = tables
+    check = plan.coded.copy_into(room[starts[2] :])
+    on_gpu.copy_from_host_async(pinned.ptr, size)
+    plan.uploaded = PlanOnGpu._make([*(np.uintp(on_gpu.ptr + start) for start in starts), (pinned, on_gpu), check])
+
+
 def uploaded(plan: Plan) -> PlanOnGpu:
-    """Where the plan's tables and coded bytes are on the GPU, after one transfer."""
     if plan.uploaded is None:
-        tables = [table.data.cast("B") for table in (plan.tiles.table, plan.pieces)]
-        *starts, size = itertools.accumulate([*map(len, tables), plan.tiles.size], initial=0)
-        pinned, on_gpu = cupy.cuda.alloc_pinned_memory(size), cupy.cuda.alloc(size + READ_PAST)
-        room = np.frombuffer(pinned, np.uint8, size)
-        room.data[: starts[1]], room.data[starts[1] : starts[2]] = tables
-        check = plan.coded.copy_into(room[starts[2] :])
-        on_gpu.copy_from_host_async(pinned.ptr, size)
-        plan.uploaded = PlanOnGpu._make([*(np.uintp(on_gpu.ptr + start) for start in starts), (pinned, on_gpu), check])
+        upload(plan)
     return plan.uploaded
 
 
@@ -197,6 +202,11 @@ class GpuEntropyCoder:
         return [head[:length].tobytes() for head, length in zip(heads, lengths, strict=True)]
 
     def decode_tiles(self, plan: Plan) -> Symbols:
+        faults = mapped(len(plan.tiles), np.uint8)
+        return Symbols(*self.launch_decoding(plan, np.uintp(faults.ctypes.data))[:3], faults)
+
+    def launch_decoding(self, plan: Plan, faults: np.uintp) -> Prediction:
+        """The prediction's tables are replaced by the symbols."""
         table, _, coded, *_ = uploaded(plan)
         entropy, cells, count = self._entropy, self._cells(plan.tiles, table), len(plan.tiles)
         hyper, resume = cupy.empty((cells.number, entropy.hyper_channels), np.int8), cupy.empty((count, 33), np.uint32)
@@ -204,12 +214,11 @@ class GpuEntropyCoder:
         arguments = (entropy.prefix_bytes, entropy.hyper_channels, cells.hyper_tables, hyper)
         launch("decode_hyper", (count,), (DECODE_THREADS,), *shared, *arguments)
         prediction = self._predict(plan.tiles, cells, hyper)
-        faults = mapped(count, np.uint8)
         for parity in entropy.passes:
             if parity == 1:
                 self.predict_second_pass(plan.tiles, prediction, prediction.tables)
             launch(
                 "decode_latents", (count,), (DECODE_THREADS,), *shared, parity, entropy.latent_channels,
-                prediction.tables, np.uintp(faults.ctypes.data),
+                prediction.tables, faults,
             )  # fmt: skip
-        return Symbols(*prediction[:3], faults)
+        return prediction
