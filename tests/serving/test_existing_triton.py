@@ -63,7 +63,8 @@ def write_model(folder, config, file, contents):
 
 
 @pytest.fixture(scope="module")
-def repository(tmp_path_factory):
+def repository(tmp_path_factory, device):
+    """One for each device, because a test edits it."""
     folder, sums = tmp_path_factory.mktemp("their models"), onnx.parser.parse_model(SUMS).SerializeToString()
     write_model(folder / "my.inspect", DOUBLING_CONFIG, "model.py", DOUBLING_MODEL.replace("FACTOR", "2").encode())
     write_model(folder / "bare", None, "model.onnx", sums)
