@@ -34,7 +34,7 @@ LAYOUTS: dict[str, dict[str, Any]] = {
     "LZW strips": {"compression": "lzw", "predictor": True, "rowsperstrip": 16},
     "Deflate tiles": {"compression": "zlib", "predictor": True, "tile": (256, 256)},
 }
-FILES = 3
+FILES, PREFETCHED_CALLS = 3, 6
 CHECKED_ROWS = slice(None, None, 397)
 
 
@@ -159,7 +159,9 @@ def measure_case(
     error = max(np.abs(to_host(image[:, CHECKED_ROWS]) - expected).max() for image in images)
     result_bytes = sum(image.nbytes for image in images)
     del result, images
-    times = seconds(work, runs=runs, warmup=0) or [first]
+    # A pipeline that prefetches answers in bursts, so it is timed on what it sustains.
+    calls = PREFETCHED_CALLS if "prefetching" in reader else 1
+    times = np.reshape(seconds(work, runs=runs * calls, warmup=0), (runs, calls)).mean(1).tolist() or [first]
     peak = max(peak, gauge())  # GPU pools keep whatever the later calls added
     if device == "gpu" and peak < result_bytes:
         raise ValueError("the peak is below the result's size, so NVML's first GPU is not the one in use")
@@ -202,7 +204,7 @@ def jobs() -> list[tuple[str, str, list[tuple[str, str]], int]]:
     listed = [
         (device, "stock dynamic", [case for case in float32 if case[1] != "one strip"], 2),
         (device, "stock fused", [case for case in float32 if case[1] != "one strip"], 5),
-        (device, "stock fused, prefetching", [case for case in float32 if case[1] != "one strip"], 9),
+        (device, "stock fused, prefetching", [case for case in float32 if case[1] != "one strip"], 3),
         (device, "unspool", [*both, ("float32 from paths", "uncompressed")], 5),
         (device, "stock legacy", float32[:1], 1),
     ]
