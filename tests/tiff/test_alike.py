@@ -70,6 +70,20 @@ def test_palettes_and_stacks_are_not_taken_from_a_neighbour(device):
         read_all([single, tiff(indices, description="ImageJ=1.5\nimages=3\n") + bytes(200)], device)
 
 
+def test_a_header_with_the_last_one_s_bytes_is_not_taken_apart_again(device, monkeypatch):
+    def described(number, words):
+        return tiff(IMAGES[number], description=words.ljust(20), compression="zstd", rowsperstrip=4)
+
+    seen, fingerprint = [], alike._fingerprint
+    monkeypatch.setattr(alike, "_fingerprint", lambda raw: seen.append(raw) or fingerprint(raw))
+    files = [described(number, "tile" if number < 6 else "other tile") for number in range(9)]
+    assert_array_equal(read_all(files, device), IMAGES[:9])
+    assert len(seen) == 2
+    for length in (6, 40, 150, 250):
+        with pytest.raises(InputError, match="input 2 "):
+            read_all([*files[:2], files[2][:length], files[3]], device)
+
+
 def test_channels_and_levels_of_alike_files(device):
     files = []
     for image in IMAGES[:5]:

@@ -8,7 +8,6 @@ segments' positions and sizes are taken. Any file that is irregular in any way i
 Neighbouring files of one template make one `Layout`, and are decoded together.
 """
 
-import functools
 import itertools
 import operator
 import struct
@@ -33,6 +32,7 @@ from unspool.tiff.directories import (
     BrokenDirectory,
     Entry,
     RawTiff,
+    Read,
 )
 from unspool.tiff.file_bytes import FileBytes
 from unspool.tiff.layout import Layout, read_layout
@@ -110,14 +110,14 @@ def read_layouts(files: Iterable[FileBytes], page: int | None, level: int) -> It
 
 
 def _matches(files: Iterable[FileBytes], page: int | None, level: int) -> Iterator[_Match | Layout]:
-    last_key, template = None, None
+    last_key, template, fingerprints = None, None, _Fingerprints()
     is_usual = type(page) in (int, type(None)) and type(level) is int
     for file in files:
         with file.reading() as read:
             try:
                 raw = RawTiff(read, file.size)
-                key, tables = _fingerprint(raw)
-                if key != last_key:
+                key, tables = fingerprints.of(read, file.size)
+                if key is not last_key and key != last_key:
                     last_key, template = key, _templates.get((page, level, key)) if is_usual and key else None
                 match = template and _match(template, file, raw, tables)
             except (BrokenDirectory, struct.error):
@@ -132,6 +132,29 @@ def _matches(files: Iterable[FileBytes], page: int | None, level: int) -> Iterat
         yield match or layout
 
 
+class _Fingerprints:
+    """Where the header comes first, a file often holds the same bytes in all the places that the last one was read."""
+
+    def __init__(self) -> None:
+        self._last: tuple[Hashable, list[dict[int, Entry]]] | None = None
+        self._reads: list[tuple[int, int, bytes]] = []
+
+    def of(self, read: Read, size: int) -> tuple[Hashable, list[dict[int, Entry]]]:
+        for offset, count, found in self._reads:
+            if read(offset, count) != found:
+                self._last = None
+                break
+        if self._last is None:
+            reads = self._reads = []
+
+            def noted(offset: int, count: int) -> bytes:
+                reads.append((offset, count, found := read(offset, count)))
+                return found
+
+            self._last = _fingerprint(RawTiff(noted, size))
+        return self._last
+
+
 def _fingerprint(raw: RawTiff) -> tuple[Hashable, list[dict[int, Entry]]]:
     """All that decides the layout, and each directory's entries of positions."""
     key: list[object] = [raw.signature]
@@ -141,39 +164,21 @@ def _fingerprint(raw: RawTiff) -> tuple[Hashable, list[dict[int, Entry]]]:
         return None, []
     is_alone = len(directories) == 1
     for directory in directories:
-        if (found := _sorted_out(directory.entries)) is None:
-            return None, []
-        table, settled, to_read = found
-        tables.append(table)
-        key.append(settled)
-        for entry in to_read:
-            value = raw.value(entry)
-            if not (entry[0] == metadata.DESCRIPTION and is_alone) or any(map(value.__contains__, _STACK_WORDS)):
-                key.append((*entry[:2], value))
+        tables.append(table := {})
+        for entry in directory.entries:
+            code, kind, count, field = entry
+            if code in POSITION_TAGS and code not in table:
+                table[code] = entry
+                key.append((code, count))
+            elif code not in _IRRELEVANT:
+                size = count * TYPE_BYTES.get(kind, 0)
+                if size > LARGEST_VALUE or code == SUB_DIRECTORIES:
+                    return None, []
+                value = entry if size <= len(field) else (code, kind, raw.value(entry))
+                if not (code == metadata.DESCRIPTION and is_alone) or any(map(value[-1].__contains__, _STACK_WORDS)):
+                    key.append(value)
+        key.append(None)
     return tuple(key), tables
-
-
-@functools.lru_cache(MOST_DIRECTORIES)  # Where the header comes first, neighbouring files often have equal entries.
-def _sorted_out(entries: tuple[Entry, ...]) -> tuple[dict[int, Entry], Hashable, list[Entry]] | None:
-    """The entries of positions, what the entries alone decide, and those whose values must be read."""
-    table: dict[int, Entry] = {}
-    settled: list[object] = []
-    to_read = []
-    for entry in entries:
-        code, kind, count, field = entry
-        if code in POSITION_TAGS and code not in table:
-            table[code] = entry
-            settled.append((code, count))
-        elif code not in _IRRELEVANT:
-            size = count * TYPE_BYTES.get(kind, 0)
-            if size > LARGEST_VALUE or code == SUB_DIRECTORIES:
-                return None
-            if size > len(field) or code == metadata.DESCRIPTION:
-                to_read.append(entry)
-            # An entry's place counts too, because of a repeated tag the first is used.
-            if code != metadata.DESCRIPTION:
-                settled.append(entry if size <= len(field) else code)
-    return table, tuple(settled), to_read
 
 
 def _positions(raw: RawTiff, tables: list[dict[int, Entry]], numbers: tuple[int, ...]) -> tuple[tuple[int, ...], ...]:

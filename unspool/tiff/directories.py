@@ -46,7 +46,7 @@ class BrokenDirectory(ValueError):
 
 class RawDirectory(NamedTuple):
     offset: int
-    entries: tuple[Entry, ...]
+    entries: list[Entry]
     link: int | None  # the next directory's offset: 0 after the last one, and None if the file ends first
 
     def by_code(self) -> dict[int, Entry]:
@@ -74,7 +74,7 @@ class RawTiff:
         if len(data) < end:
             raise BrokenDirectory("a directory is cut short")
         link = offset_form.unpack_from(data, end)[0] if len(data) == end + offset_form.size else None
-        return RawDirectory(offset, tuple(entry_form.iter_unpack(data[:end])), link)
+        return RawDirectory(offset, list(entry_form.iter_unpack(data[:end])), link)
 
     def chain(self, offset: int | None = None) -> Iterator[RawDirectory]:
         """The main list of directories, or the list that starts at `offset`. A loop ends it."""
