@@ -117,7 +117,7 @@ def _matches(files: Iterable[FileBytes], page: int | None, level: int) -> Iterat
             try:
                 raw = RawTiff(read, file.size)
                 key, tables = fingerprints.of(read, file.size)
-                if key is not last_key and key != last_key:
+                if key != last_key:
                     last_key, template = key, _templates.get((page, level, key)) if is_usual and key else None
                 match = template and _match(template, file, raw, tables)
             except (BrokenDirectory, struct.error):
