@@ -20,10 +20,10 @@ def assert_resumes(data, state, rest, device):
         images, labels = (torch.cat(parts).cpu().numpy() for parts in zip(*resumed, strict=True))
     with np.load(rest) as expected:
         np.testing.assert_array_equal(labels, expected["labels"])
-        errors = np.abs(images.astype(int) - expected["images"])
-    assert errors[..., 1:-1, 1:-1].max() <= (2 if device == "cpu" else 4)
-    # The GPU's kernel weighs a crop's outermost pixels as Pillow does, and the release's DALI did not.
-    assert errors.max() <= (2 if device == "cpu" else 8)
+        found, inner = images.astype(int), np.s_[..., 1:-1, 1:-1]
+        np.testing.assert_allclose(found[inner], expected["images"][inner], atol=2 if device == "cpu" else 4)
+        # The GPU's kernel weighs a crop's outermost pixels as Pillow does, and the release's DALI did not.
+        np.testing.assert_allclose(found, expected["images"], atol=2 if device == "cpu" else 8)
 
 
 def test_a_loader_resumes_on_a_pack(stored, device):
