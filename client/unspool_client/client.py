@@ -269,7 +269,7 @@ class Client:
             output, inputs = output_of(group[0]), repeated(options, len(group))
             shapes = [] if "region" in options else [(*infos[file.position].shape, 1)[:3] for file in group]
             with (
-                preparing(shapes, infos[group[0].position].dtype) as spares,
+                preparing(shapes, infos[group[0].position].dtype, connection.MAX_MESSAGE_BYTES) as spares,
                 self._connection.infer("decompress", group, inputs, [output, "shape"], deadline, large=True) as result,
             ):
                 for file, image in zip(group, unpadded(result[output], result["shape"], spares()), strict=True):

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 BYTES_A_THREAD = 2**24
-MOST_PREPARED_BYTES = 2**31  # No response holds more.
 
 
 def thread_count(size: int) -> int:
@@ -53,10 +52,12 @@ def copies(arrays: Sequence[np.ndarray], spares: Sequence[np.ndarray] = ()) -> l
 
 
 @contextlib.contextmanager
-def preparing(shapes: Sequence[Sequence[int]], dtype: np.dtype) -> Iterator[Callable[[], list[np.ndarray]]]:
+def preparing(
+    shapes: Sequence[Sequence[int]], dtype: np.dtype, most_bytes: int
+) -> Iterator[Callable[[], list[np.ndarray]]]:
     """Take the page faults of large results while the server works. Yields a function that gives the `spares`."""
     size = sum(map(math.prod, shapes)) * dtype.itemsize
-    if (threads := thread_count(size)) == 1 or size > MOST_PREPARED_BYTES:
+    if (threads := thread_count(size)) == 1 or size > most_bytes:
         yield list
         return
 

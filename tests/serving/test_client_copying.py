@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from unspool_client import copying
+from unspool_client.connection import MAX_MESSAGE_BYTES
 
 
 @pytest.fixture(autouse=True)
@@ -21,12 +22,13 @@ def test_planes_become_a_contiguous_image(shape):
 @pytest.mark.parametrize("extra_rows, dtype, used", [(0, np.uint16, True), (1, np.uint16, False), (0, np.uint8, False)])
 def test_prepared_arrays_are_used_only_if_they_fit(count, extra_rows, dtype, used):
     arrays = [np.random.default_rng(n).integers(0, 2**16, (50 + n, 40, 3), np.uint16) for n in range(count)]
-    with copying.preparing([(len(array) + extra_rows, 40, 3) for array in arrays], np.dtype(dtype)) as spares:
+    shapes = [(len(array) + extra_rows, 40, 3) for array in arrays]
+    with copying.preparing(shapes, np.dtype(dtype), MAX_MESSAGE_BYTES) as spares:
         found = copying.copies(arrays, spares())
         assert [copy is spare for copy, spare in zip(found, spares(), strict=True)] == [used] * count
     assert all(map(np.array_equal, found, arrays))
 
 
 def test_nothing_is_prepared_for_a_result_that_no_response_holds():
-    with copying.preparing([(2**20, 2**20, 3)], np.dtype(np.uint8)) as spares:
+    with copying.preparing([(2**20, 2**20, 3)], np.dtype(np.uint8), MAX_MESSAGE_BYTES) as spares:
         assert spares() == []
