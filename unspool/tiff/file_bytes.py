@@ -162,14 +162,15 @@ def copy_jobs(
 
 
 def _copy_parts(parts: list[_Part], target: np.ndarray, join: Join | None) -> None:
-    held = [
-        (file.data.ctypes.data + offset, count)
-        for file, offset, count in parts
-        if file.data is not None and 0 <= offset <= file.size - count
-    ]
-    if join and len(held) == len(parts):
-        join(np.array(held, np.int64), target)
-        return
+    if join:
+        held = [
+            (file.data.ctypes.data + offset, count)
+            for file, offset, count in parts
+            if file.data is not None and 0 <= offset <= file.size - count
+        ]
+        if len(held) == len(parts):
+            join(np.array(held, np.int64), target)
+            return
     for file, own in itertools.groupby(parts, operator.itemgetter(0)):
         places = []
         for _, offset, count in own:
