@@ -10,6 +10,7 @@ from unspool.codec.batches import checkpoint_for, plan_together
 from unspool.codec.format import bitstream
 from unspool.codec.format.fields import Fields
 from unspool.codec.learned.backend import Quantized
+from unspool.codec.learned.entropy.trellis import ON_TRELLIS
 from unspool.common.devices import to_host
 
 
@@ -51,7 +52,8 @@ def hostile(data, seed):
     fill = [random.bytes, bytes, lambda size: b"\xff" * size][seed % 3]
 
     def tiles(originals):
-        start = bytes([seed, 0, lanes]) * (seed % 4 > 0)  # So that most get past the check of a tile's own lanes.
+        # So that most get past the check of a tile's own lanes, and some are on the trellis.
+        start = bytes([seed, 0, lanes + ON_TRELLIS * (seed % 4 == 3)]) * (seed % 4 > 0)
         return [start + fill(4 * lanes + int(random.choice([0, 1, 50, 20_000]))) for _ in originals]
 
     return rewritten(data, tiles, lanes=lanes, step=int(random.integers(-2048, 2049)))

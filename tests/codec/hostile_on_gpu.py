@@ -17,6 +17,7 @@ def main():
     shapes = [(1, 1), (70, 530, 3), (17, 33, 5)]
     files = codec.encode_batch([random.integers(0, 65536, shape, np.uint16) for shape in shapes], 6)
     others = [codec.encode(random.integers(0, 256, (40, 64, 3), np.uint8), 1, tune) for tune in codec.checkpoint.tunes]
+    others.append(codec.encode(random.integers(0, 256, (33, 530, 3), np.uint8), effort=2))
     codec.decode_batch([*others, *files], [None] * len(others) + [None, (3, 500, 67, 30), None])
     refused = 0
     for seed in range(36):

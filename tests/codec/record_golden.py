@@ -19,6 +19,7 @@ from unspool.codec.learned.checkpoint import RETIRED
 FIVE_BANDS = np.dstack([photograph(20, 37), photograph(20, 37, 1)[..., :2]]).astype(np.uint16) * 15 + 100
 CASES = {
     "psnr-two-tiles": (photograph(40, 530), 3, "psnr"),
+    "trellis-two-tiles": (photograph(40, 530), 4, "psnr", 2),
     "vision-five-bands": (FIVE_BANDS, 5.5, "vision"),
     "one-pixel": (np.full((1, 1), 200, np.uint8), 1, "psnr"),
 }

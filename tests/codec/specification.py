@@ -74,11 +74,19 @@ def context(features, symbols, arrays, head):
     return layer(np.dstack([inputs, hidden]), arrays, "context_", 1, head)
 
 
+def along_the_trellis(symbols):
+    states, levels = np.zeros(symbols.shape[:2], int), []
+    for symbol in np.moveaxis(symbols, 2, 0):
+        levels.append(np.sign(symbol) * np.minimum(35 * abs(symbol) + np.where(states % 2, -10, 4), 32767) / 32)
+        states = (states ^ np.where(states % 2, 333, 0) ^ np.where(symbol % 2, 242, 0)) // 2
+    return np.dstack(levels)
+
+
 def decode_tile(data, rows, columns, head, arrays):
     two_passes, channels = "activity" in arrays, arrays["channel_steps"].shape[1]
     frequencies = np.split(arrays["frequencies"], arrays["table_sizes"].cumsum()[:-1])
     bounds = [np.append(0, table.cumsum(dtype=int)) for table in frequencies]
-    lanes = Lanes(*((data[3:], data[2]) if two_passes else (data, head.lanes)), bounds)
+    lanes = Lanes(*((data[3:], data[2] % 128) if two_passes else (data, head.lanes)), bounds)
     choices = [1, head.step, head.tune] @ rows_of(arrays["hyper_affine"], 3) >> 30
     hyper_tables = arrays["hyper_tables"].take(choices, mode="clip")
     features = lanes.read(np.tile(hyper_tables, (-(-rows // 4), -(-columns // 4), 1))).clip(-127, 127)
@@ -103,7 +111,8 @@ def decode_tile(data, rows, columns, head, arrays):
     else:
         symbols = lanes.read(tables)
     assert set(lanes.states) == {LOWEST} and next(lanes.bytes, None) is None
-    latents = symbols * steps + head.tune * arrays.get("vision_marks", 0)
+    latents = (along_the_trellis(symbols) if two_passes and data[2] >= 128 else symbols) * steps
+    latents += head.tune * arrays.get("vision_marks", 0)
     latents[..., -means.shape[2] :] += means
     return latents.clip(-1024, 1024)
 

@@ -1,6 +1,8 @@
 """Efforts 2 and 3: the files that they give, and the float networks and gradients that they search with."""
 
 import functools
+import json
+import shutil
 
 import numpy as np
 import onnx
@@ -10,8 +12,9 @@ from PIL import Image, ImageDraw
 from tests.pictures import largest_difference, photograph, psnr
 from unspool.codec.learned import encoder
 from unspool.codec.learned.backend import Setting
-from unspool.codec.learned.checkpoint import FIRST_RELEASE, load_checkpoint, shipped_checkpoint
+from unspool.codec.learned.checkpoint import FIRST_RELEASE, SHIPPED, load_checkpoint, shipped_checkpoint
 from unspool.codec.learned.cpu import CpuBackend
+from unspool.codec.learned.entropy.model import GAINS
 from unspool.codec.learned.planning.plan import Tiles, as_table
 from unspool.codec.learned.refinement import refiner
 from unspool.codec.learned.refinement.layers import Grid
@@ -67,6 +70,18 @@ def test_one_pixel_is_refined(codec):
     assert largest_difference(codec.decode(refined), codec.decode(plain)) <= 4
 
 
+def test_a_checkpoint_with_one_pass_is_refined_too(device, tmp_path):
+    folder = shutil.copytree(SHIPPED, tmp_path / "one-pass")
+    arrays = {name: values for name, values in np.load(folder / "entropy.npz").items() if "context" not in name}
+    del arrays["activity"]
+    arrays["weight3"], arrays["affine3"] = arrays["weight3"][:-GAINS], arrays["affine3"][:, :-GAINS]
+    np.savez(folder / "entropy.npz", **arrays)
+    settings = json.loads((folder / "codec.json").read_text()) | {"skipped_tables": 0}
+    (folder / "codec.json").write_text(json.dumps(settings))
+    saved, change = saving(StagedCodec(folder, device), photograph(96, 112), 2)
+    assert saved > 0.025 and abs(change) < 0.6
+
+
 def test_windows_leave_no_seams(codec, monkeypatch):
     monkeypatch.setattr(encoder, "TILE", 64)
     images = [photograph(140, 130, seed) for seed in range(3)]
@@ -77,7 +92,8 @@ def test_windows_leave_no_seams(codec, monkeypatch):
 
 @pytest.mark.parametrize("factor", [0.5, np.nan])
 def test_a_search_that_goes_wrong_gives_the_file_of_effort_one(codec, monkeypatch, factor):
-    monkeypatch.setattr(refiner.Descent, "run", lambda _, latents, hyper, budget: (latents * factor, hyper))
+    run = refiner.Descent.run
+    monkeypatch.setattr(refiner.Descent, "run", lambda self, latents, *rest: run(self, latents * factor, *rest))
     assert codec.encode(photograph(48, 48), effort=2) == codec.encode(photograph(48, 48))
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
+from unspool.codec.learned.checkpoint import Checkpoint
 from unspool.codec.learned.planning.canvas import Sheet
 from unspool.codec.learned.planning.plan import Plan, Tiles
 from unspool.common.devices import Array
@@ -43,9 +44,10 @@ class Quantized(NamedTuple):
 class Symbols(NamedTuple):
     """Entropy-decoded tiles."""
 
-    values: Array  # int16 [latents, channels]
+    values: Array  # int16 [latents, channels]: symbols, or their levels in a tile that is on the trellis
     means: Array
     gains: Array | None
+    on_trellis: Array | None  # bool [tiles], if there are two passes
     faults: np.ndarray  # nonzero for each tile whose stream did not end as a valid one does
 
 
@@ -63,6 +65,11 @@ def check_streams(faults: np.ndarray, plan: Plan) -> None:
             f"{plan.owner(int(faults.argmax()))} is damaged: a tile's checksum is right, but it does not hold a valid "
             "stream. Encode it again."
         )
+
+
+def check_finite(quantized: Quantized, checkpoint: Checkpoint) -> None:
+    if quantized.overflowed:
+        raise InputError(f"The networks in {checkpoint.folder} overflow on this image. Train them further.")
 
 
 class Backend(Protocol):

@@ -10,13 +10,12 @@ import numpy as np
 from unspool.codec.format.bitstream import LATENT_PIXELS, Header
 from unspool.codec.format.header import TUNES
 from unspool.codec.learned.analysis.planes import band_groups, value_ranges
-from unspool.codec.learned.backend import ANALYSIS_WINDOW, HYPER_WINDOW, Backend, Setting
+from unspool.codec.learned.backend import ANALYSIS_WINDOW, HYPER_WINDOW, Backend, Setting, check_finite
 from unspool.codec.learned.checkpoint import Checkpoint
 from unspool.codec.learned.planning.plan import Tiles, as_table
 from unspool.codec.learned.refinement.refiner import Plane, Refiner
 from unspool.codec.learned.refinement.synthesis import SynthesisWithGradient, UnknownGraphError
 from unspool.common.devices import Array
-from unspool.common.errors import InputError
 
 TILE = HYPER_WINDOW * LATENT_PIXELS
 # Images this large are mostly read by region, whose time is that of one tile. Smaller tiles cost a few percent.
@@ -35,14 +34,13 @@ class Encoder:
         setting = Setting(self._checkpoint.step(quality, tune), TUNES.index(tune))
         headers: list[Header] = []
         files: list[list[bytes]] = [[] for _ in images]
-        pending = self._tiles(images, float(quality), setting, effort, headers)
-        # Smaller tiles go in larger groups, because each group waits for the device.
-        for side, alike in itertools.groupby(pending, lambda tile: headers[tile[0]].tile):
-            while group := list(itertools.islice(alike, self._backend.tiles_at_once * (TILE // side))):
-                owners, parts, cells = zip(*group, strict=True)
-                coded = self._encode_tiles(parts, cells, [headers[owner].lanes for owner in owners], setting)
-                for owner, tile in zip(owners, coded, strict=True):
-                    files[owner].append(tile)
+        planes = self._planes(images, float(quality), setting, headers)
+        if effort > 1 and (refiner := self._refiner(setting)):
+            for owner, plane in planes:
+                files[owner] += refiner.encode(plane, effort)
+        else:
+            for owner, tile in self._encode_planes(planes, setting, headers):
+                files[owner].append(tile)
         return [(header._replace(tune=tune), tiles) for header, tiles in zip(headers, files, strict=True)]
 
     def _make_refiner(self, setting: Setting) -> Refiner | None:
@@ -57,11 +55,10 @@ class Encoder:
         warnings.warn(f"effort has no effect {reason}. The files are those of effort 1.", stacklevel=1)
         return None
 
-    def _tiles(
-        self, images: Sequence[Array], quality: float, setting: Setting, effort: int, headers: list[Header]
-    ) -> Iterator[tuple[int, Array, Array]]:
-        """Yield each tile's image number, latents and hyper-latents, and add each image's header to `headers`."""
-        refiner = self._refiner(setting) if effort > 1 else None
+    def _planes(
+        self, images: Sequence[Array], quality: float, setting: Setting, headers: list[Header]
+    ) -> Iterator[tuple[int, Plane]]:
+        """Yield each plane with its image's number, and add each image's header to `headers`."""
         for number, given in enumerate(self._backend.on_device(images)):
             shape, dtype, image = given.shape, given.dtype, given.reshape(*given.shape[:2], -1)
             groups, ranges = band_groups(image.shape[2]), value_ranges(image)
@@ -71,14 +68,8 @@ class Encoder:
             side = tile // LATENT_PIXELS
             for group in groups:
                 latents = self._analyse(image, group, ranges, setting)
-                corners = itertools.product(range(0, latents.shape[0], side), range(0, latents.shape[1], side))
-                parts = {(top, left): latents[top : top + side, left : left + side] for top, left in corners}
-                cells = self._backend.hyper_analyse(latents, side, setting)
-                if refiner:
-                    own = slice(group.start, group.stop)
-                    refiner.refine(Plane(image[..., own], ranges[own], latents, cells, side, lanes), effort)
-                for corner, part in parts.items():
-                    yield number, part, cells[corner]
+                cells, own = self._backend.hyper_analyse(latents, side, setting), slice(group.start, group.stop)
+                yield number, Plane(image[..., own], ranges[own], latents, cells, side, lanes)
 
     def _analyse(self, image: Array, bands: range, ranges: np.ndarray, setting: Setting) -> Array:
         rows, columns = (-(-side // LATENT_PIXELS) for side in image.shape[:2])
@@ -90,6 +81,21 @@ class Encoder:
                 latents[down, across][kept_rows, kept_columns] = found[kept_rows, kept_columns]
         return latents
 
+    def _encode_planes(
+        self, planes: Iterator[tuple[int, Plane]], setting: Setting, headers: list[Header]
+    ) -> Iterator[tuple[int, bytes]]:
+        pending = (
+            (owner, plane.latents[top : top + plane.tile, left : left + plane.tile], plane.cells[top, left])
+            for owner, plane in planes
+            for top, left in sorted(plane.cells)
+        )
+        # Smaller tiles go in larger groups, because each group waits for the device.
+        for side, alike in itertools.groupby(pending, lambda tile: headers[tile[0]].tile):
+            while group := list(itertools.islice(alike, self._backend.tiles_at_once * (TILE // side))):
+                owners, parts, cells = zip(*group, strict=True)
+                coded = self._encode_tiles(parts, cells, [headers[owner].lanes for owner in owners], setting)
+                yield from zip(owners, coded, strict=True)
+
     def _encode_tiles(
         self, parts: Sequence[Array], cells: Sequence[Array], lanes: Sequence[int], setting: Setting
     ) -> list[bytes]:
@@ -100,8 +106,7 @@ class Encoder:
         prediction = backend.predict(tiles, hyper)
         quantized = backend.quantize(tiles, latents, prediction)
         coded = backend.encode_tiles(tiles, hyper, quantized, prediction)
-        if quantized.overflowed:
-            raise InputError(f"The networks in {self._checkpoint.folder} overflow on this image. Train them further.")
+        check_finite(quantized, self._checkpoint)
         return coded
 
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from unspool.codec.format.bitstream import STEP_OCTAVE
-from unspool.codec.learned.entropy import model, rans
+from unspool.codec.learned.entropy import model, rans, trellis
 from unspool.codec.learned.planning.plan import Piece, Tile
 from unspool.common.kernels import Kernels, c_constants, c_struct
 
@@ -17,6 +17,7 @@ KERNELS = Kernels(
     "entropy/passes.cuh",
     "entropy/rans_decode.cu",
     "entropy/rans_encode.cu",
+    "entropy/trellis.cu",
     "entropy/scales.cu",
     "entropy/context.cu",
     "entropy/quantize.cu",
@@ -37,15 +38,19 @@ KERNELS = Kernels(
         GAIN_BOUND=model.GAIN_BOUND,
         GAINS=model.GAINS,
         LANE_SYMBOLS=rans.LANE_SYMBOLS,
+        LARGEST_LEVEL=trellis.LARGEST_LEVEL,
         LARGEST_SKIPPED=model.LARGEST_SKIPPED,
         LATENT_BOUND=model.LATENT_BOUND,
         LAYER_POSITIONS=LAYER_POSITIONS,
         LAYER_THREADS=LAYER_THREADS,
         LOWEST_STATE=rans.LOWEST_STATE,
+        ON_TRELLIS=trellis.ON_TRELLIS,
+        PARTS=trellis.PARTS,
         PREFIX_BYTES=model.PREFIX_BYTES,
         SIGNED_CHANNELS=model.SIGNED_CHANNELS,
         SIGNED_FACTOR=model.SIGNED_FACTOR,
         STEP_OCTAVE=STEP_OCTAVE,
+        **{f"TRELLIS_{name.upper()}": value for name, value in trellis.TRELLIS._asdict().items()},
     ),
     most_shared_bytes={"decode_latents": DECODING_SHARED_BYTES},
 )

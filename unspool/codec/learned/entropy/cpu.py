@@ -1,5 +1,7 @@
 """Entropy coding on the CPU: BLAS for the integer networks, whose sums float32 holds exactly, and Numba."""
 
+import itertools
+
 import numpy as np
 
 from unspool.codec.learned.backend import Prediction, Quantized, Symbols
@@ -16,6 +18,7 @@ from unspool.codec.learned.entropy.model import (
     Layer,
     Tables,
 )
+from unspool.codec.learned.entropy.trellis import ON_TRELLIS, TRELLIS, follow
 from unspool.codec.learned.planning.plan import Plan, Tile, Tiles, pass_places
 from unspool.common.blas import matmul
 from unspool.common.jit import jit
@@ -134,7 +137,11 @@ class CpuEntropyCoder:
                 coded = symbols >= (0 if parity == ALL_LATENTS else reader.coded[parity])
                 symbols[coded] = reader.read(symbols[coded], entropy.tables)
                 values[places] = symbols * coded
-        return Symbols(values, prediction.means, prediction.gains, np.array([reader.faulty for reader in readers]))
+        on_trellis, faults = np.array([(reader.on_trellis, reader.faulty) for reader in readers]).T
+        for tile in itertools.compress(plan.tiles, on_trellis):
+            own = values[tile.first_latent : tile.first_latent + tile.rows * tile.columns]
+            own[:] = follow(TRELLIS, own)
+        return Symbols(values, prediction.means, prediction.gains, on_trellis if entropy.context else None, faults)
 
 
 class _Reader:
@@ -143,7 +150,8 @@ class _Reader:
     def __init__(self, coded: np.ndarray, start: int, lanes: int) -> None:
         """`start` is the length of its prefix, which ends with its own number of lanes."""
         self.coded = np.pad(coded, (0, start + 4 * rans.MOST_LANES))
-        stated = int(self.coded[start - 1]) if start else lanes
+        mark, stated = divmod(int(self.coded[start - 1]), ON_TRELLIS) if start else (0, lanes)
+        self.on_trellis = bool(mark)
         lanes = min(max(stated, 1), rans.MOST_LANES)
         self._states, self._cursor = np.frombuffer(self.coded, "<u4", lanes, start).astype(np.int64), start + 4 * lanes
         self._length = len(coded) if lanes == stated and self._states.min() >= rans.LOWEST_STATE else -1

@@ -203,10 +203,10 @@ class GpuEntropyCoder:
 
     def decode_tiles(self, plan: Plan) -> Symbols:
         faults = mapped(len(plan.tiles), np.uint8)
-        return Symbols(*self.launch_decoding(plan, np.uintp(faults.ctypes.data))[:3], faults)
+        return Symbols._make([*self.launch_decoding(plan, np.uintp(faults.ctypes.data)), faults])
 
-    def launch_decoding(self, plan: Plan, faults: np.uintp) -> Prediction:
-        """The prediction's tables are replaced by the symbols."""
+    def launch_decoding(self, plan: Plan, faults: np.uintp) -> tuple[Array, ...]:
+        """The fields of `Symbols` before its faults. The symbols take the place of the prediction's tables."""
         table, _, coded, *_ = uploaded(plan)
         entropy, cells, count = self._entropy, self._cells(plan.tiles, table), len(plan.tiles)
         hyper, resume = cupy.empty((cells.number, entropy.hyper_channels), np.int8), cupy.empty((count, 33), np.uint32)
@@ -221,4 +221,8 @@ class GpuEntropyCoder:
                 "decode_latents", (count,), (DECODE_THREADS,), *shared, parity, entropy.latent_channels,
                 prediction.tables, faults,
             )  # fmt: skip
-        return prediction
+        on_trellis = entropy.context and cupy.empty(count, bool)
+        if entropy.context:
+            values = (entropy.latent_channels // 8, prediction.tables, on_trellis)
+            launch("follow_trellis", (count, 4), (256,), table, coded, *values)
+        return *prediction[:3], on_trellis

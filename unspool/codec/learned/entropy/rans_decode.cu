@@ -171,7 +171,8 @@ __device__ inline int decode_pass(const Lookup& lookup, const Tile& tile, const 
 extern "C" __global__ void __launch_bounds__(DECODE_THREADS)
     decode_hyper(DECODE_PARAMETERS, int prefix, int channels, const short* tables, signed char* hyper) {
   const Tile tile = tiles[blockIdx.x];
-  const int lane = threadIdx.x & 31, stated = prefix ? bytes[tile.start + prefix - 1] : tile.lanes, lanes = min(max(stated, 1), 32);
+  const int lane = threadIdx.x & 31, stated = prefix ? bytes[tile.start + prefix - 1] % ON_TRELLIS : tile.lanes;
+  const int lanes = min(max(stated, 1), 32);
   const u8* word = bytes + tile.start + prefix + 4 * lane;
   const u32 state = lane < lanes ? word[0] | word[1] << 8 | word[2] << 16 | (u32)word[3] << 24 : LOWEST_STATE;
   const bool invalid = __any_sync(WARP, state < LOWEST_STATE) || lanes != stated || prefix + 4 * lanes > tile.length;
@@ -190,7 +191,7 @@ extern "C" __global__ void __launch_bounds__(DECODE_THREADS)
     decode_latents(DECODE_PARAMETERS, int parity, int channels, short* values, u8* faults) {
   const Tile tile = tiles[blockIdx.x];
   const int first_coded_table = parity == ALL_LATENTS ? 0 : bytes[tile.start + parity];
-  const int lanes = parity == ALL_LATENTS ? tile.lanes : min(max(bytes[tile.start + PREFIX_BYTES - 1], 1), 32);
+  const int lanes = parity == ALL_LATENTS ? tile.lanes : min(max(bytes[tile.start + PREFIX_BYTES - 1] % ON_TRELLIS, 1), 32);
   resume += RESUME * blockIdx.x;
   const int fault = decode_pass(LOOKUP, tile, bytes + tile.start, lanes, Pass(tile, parity), values, channels, first_coded_table,
                                 resume[threadIdx.x & 31], resume[32], resume,

@@ -34,7 +34,7 @@ class _Recording:
             launch()
         faults = mapped(len(plan.tiles), np.uint8)  # They are read after another thread may have started its call.
         self._faults.copy_to_host_async(faults.ctypes.data, faults.size)
-        return Symbols(*self._decoded[:3], faults)
+        return Symbols._make([*self._decoded, faults])
 
     def _record(self, coder: GpuEntropyCoder, plan: Plan) -> None:
         # The pool could cut the buffers from large blocks, and then never free those.

@@ -2,14 +2,14 @@
 
 A symbol with fraction f stands for rounding up with chance f. That costs bits in between those of the two whole
 numbers, and adds curvature * f * (1 - f) / 2 to the squared error. With none of that last term the problem is smooth,
-and with all of it the best symbols are whole. So its share, the firmness, grows as the search goes on, and symbols
-settle in an order that lets the others make up for each one's rounding. Each step is a proximal one: the squared error
-is followed by its gradient, and the bits and the firmness, which have corners at whole numbers, are solved exactly.
+and with all of it the best symbols are whole. The search counts a share of it, the firmness. Each step is a proximal
+one: the squared error is followed by its gradient, and the bits and the firmness, which have corners at whole numbers,
+are solved exactly.
 
-The hyper-latents move in the first part only, by Adam through a soft, noisy rounding that hardens (after Yang, Bamler
-and Mandt, 2020). In the last steps the first pass is fixed too, so that the second meets its true tables and means.
-All along, the error's weight is steered so that the error ends near a goal, and the gain comes as fewer bits.
-Nothing here reads a value back from the device.
+In the first part the hyper-latents move too, by RMSprop through a soft, noisy rounding that hardens (after Yang, Bamler
+and Mandt, 2020). Then a quarter of the latents at a time get whole symbols from the trellis, and the rest make up for
+their errors. The first pass goes first, so that the second meets its true tables and means. All along, the error's
+weight is steered so that the error ends near a goal, and the gain comes as fewer bits.
 """
 
 import math
@@ -19,33 +19,37 @@ from typing import NamedTuple
 import numpy as np
 
 from unspool.codec.learned.entropy.model import LATENT_BOUND, SIGNED_CHANNELS
+from unspool.codec.learned.entropy.trellis import PARTS, follow
 from unspool.codec.learned.refinement.distortion import Distortion
 from unspool.codec.learned.refinement.layers import Pullback
-from unspool.codec.learned.refinement.rate import Forecast, Prices, Rate
+from unspool.codec.learned.refinement.paths import cheapest_paths
+from unspool.codec.learned.refinement.rate import MAGNITUDES, Forecast, Prices, Rate
 from unspool.codec.learned.refinement.window import Window
-from unspool.common.devices import Array
+from unspool.common.devices import Array, to_host
 
-FIRMNESS = (0.6, 0.75, 1.2)  # at the start, when the hyper-latents stop, and when the first pass does
+FIRMNESS = (0.6, 0.7, 0.5)  # at the start, and just before and after the hyper-latents stop
+LARGER_FIRMNESS = 0.3  # The share of it past a magnitude of 1, where the trellis has levels between whole numbers.
 MOMENTUM = 0.7
 # A step is the gradient over curvature * damping. Damping grows where the gradient swings, as a few channels' does.
 LEAST_DAMPING, SWING_DAMPING, SWING_MEMORY, FIRST_SWING = 2.0, 4.0, 0.9, 0.75
 LEAST_CURVATURE = 1.7  # In bits a squared step, a tenth of the usual. It steadies channels that the pixels hardly feel.
-CONTEXT_TRUST = 0.7  # The context network's gradient overstates what a whole symbol does.
-HYPER_TEMPERATURES, HYPER_NOISE = (0.7, 0.2), 0.3
+# The gradient of a channel that gates others moves by over this many times what its curvature says. It is made stiffer.
+UNSTEADY = 1.3
+CONTEXT_TRUST = 0.5  # The context network's gradient overstates what a whole symbol does.
+HYPER_TEMPERATURES, HYPER_NOISE = (0.8, 0.22), 0.15
 # The hyper-latents see each latent this share of the way to where the pixels want it, rounded this softly, in bits.
 LOOK_AHEAD, SOFTNESS = 0.7, 1.2
 SMALL_MAGNITUDE = 1.3  # Past it, where a latent falls between whole numbers is luck, which a gradient must not chase.
 STEERING, MOST_EMPHASIS = 0.25, 16  # How fast, and how far either way, the error's weight follows the goal.
+# What whole symbols will add to the squared error: a share of rounding by chance under 1, and squared steps past it.
+ROUNDING_SHARE, LARGER_NOISE = 0.8, np.float32(0.04)
 SIGNED = np.s_[:, -SIGNED_CHANNELS:]
 
 
 class Budget(NamedTuple):
-    """How many steps each part of the search takes."""
-
-    with_hyper: int
-    with_anchors: int
-    last: int
+    with_hyper: int  # steps
     hyper_pace: float
+    before_a_quarter: int  # steps
 
 
 class Descent:
@@ -63,35 +67,37 @@ class Descent:
         self._swings: Array = FIRST_SWING
 
     def run(self, latents: Array, hyper: Array, budget: Budget) -> tuple[Array, Array]:
-        """Better latents, which lie on the quantizer's levels, and whole hyper-latents."""
-        xp, rate, first = self._xp, self._rate, self._first
-        hyper_stop, anchors_stop = budget.with_hyper, budget.with_hyper + budget.with_anchors
-        search, curvature, earlier = _HyperSearch(xp, hyper, budget), self._distortion.curvature(latents), latents
-        for turn in range(anchors_stop + budget.last):
+        """Better int16 symbols, and whole hyper-latents."""
+        xp, rate, first, hyper_stop = self._xp, self._rate, self._first, budget.with_hyper
+        search, curvature = _HyperSearch(xp, hyper, budget), self._distortion.curvature(latents)
+        unsteadiness = self._unsteadiness(latents, curvature, rate.expect(self._window, hyper)[0].steps)
+        shown = self._distortion.unclipped_shares()
+        earlier, whole, settled = latents, xp.zeros(latents.shape, np.int16), 0
+        pause: list[slice | None] = [None] * budget.before_a_quarter
+        endings = [step for quarter in self._window.quarters for step in (*pause, quarter)]
+        for turn, quarter in enumerate([*[None] * hyper_stop, *endings]):
             if turn <= hyper_stop:
                 hyper = search.softly_rounded() if turn < hyper_stop else xp.rint(search.values)
                 expected, to_hyper = rate.expect(self._window, hyper)
-                usual_stiffness = xp.maximum(curvature * expected.steps * expected.steps, LEAST_CURVATURE)
+                usual_stiffness = _stiffness(xp, curvature, expected.steps) * unsteadiness
             (_, levels, means, steps), stiffness = expected, usual_stiffness * self._emphasis
-            settled = self._has_context and turn >= anchors_stop
-            symbols = (latents + MOMENTUM * (latents - earlier) - means) / steps
+            symbols = (latents + (0 if quarter else MOMENTUM) * (latents - earlier) - means) / steps
             anchors = ((latents - means) / steps)[:first]
-            if settled:
-                symbols[:first] = anchors = xp.rint(anchors)
+            anchors[:settled] = whole[:first][:settled]
             error, gradient = self._distortion.with_gradient(symbols * steps + means)
             shifts, to_anchors = self._correct(expected, anchors)
             symbols[first:][SIGNED] -= shifts
 
             gradient = gradient * steps / usual_stiffness
-            damping, rows = self._damping(gradient), rate.prices.rows(levels)
+            damping, rows = 1 if quarter else self._damping(gradient), rate.prices.rows(levels)
             moves, reach = gradient / damping, 1 / (damping * stiffness)
             targets, shrinkage, by_features = symbols - moves, xp.zeros_like(symbols), None
             if turn < hyper_stop:
                 wanted = symbols - LOOK_AHEAD * LEAST_DAMPING * moves
                 by_levels, by_shifts, by_log_steps = _smooth_slopes(xp, rate.prices, rows, wanted, stiffness)
-            elif to_anchors and not settled:
+            elif to_anchors and settled < first:
                 by_levels, by_shifts = rate.prices.slopes(rows, symbols)[1], gradient * stiffness
-            if to_anchors and not settled:
+            if to_anchors and settled < first:
                 by_features, by_magnitudes, by_values = to_anchors(by_levels[first:], by_shifts[first:][SIGNED])
                 targets[:first][SIGNED] -= by_values * reach[:first][SIGNED]
                 shrinkage[:first] = CONTEXT_TRUST * by_magnitudes * reach[:first]
@@ -100,17 +106,33 @@ class Descent:
                 by_hyper = to_hyper(by_features, by_levels, by_shifts / steps, by_log_steps)
                 search.step(by_hyper + rate.hyper_prices.slopes(rate.hyper_rows, hyper)[0])
 
-            firmness = float(np.interp(turn, (0, hyper_stop, anchors_stop), FIRMNESS))
-            magnitudes = _proximal(xp, rate.prices, rows, abs(targets) - shrinkage, reach, firmness / damping)
-            if turn:
-                self._steer(error, magnitudes, usual_stiffness)
-            is_last = turn == anchors_stop + budget.last - 1
-            symbols = xp.copysign(xp.rint(magnitudes) if is_last else magnitudes, targets)
+            distances = xp.maximum(abs(targets) - shrinkage, 0)
+            if quarter:
+                wishes = (xp.copysign(distances, targets), stiffness, rows // MAGNITUDES)
+                whole[quarter], symbols[quarter] = self._settle(*(values[quarter] for values in wishes))
+            else:
+                firmness = float(np.interp(turn, (0, hyper_stop - 1, hyper_stop), FIRMNESS))
+                magnitudes = _proximal(xp, rate.prices, rows, distances, reach, firmness / damping)
+                if turn:
+                    self._steer(error, magnitudes[settled:], (usual_stiffness * shown)[settled:])
+                symbols = xp.copysign(magnitudes, targets)
             symbols[first:][SIGNED] += shifts
-            if settled:
-                symbols[:first] = anchors
-            earlier, latents = latents, (symbols * steps + means).clip(-LATENT_BOUND, LATENT_BOUND)
-        return latents, hyper
+            moved = (symbols * steps + means).clip(-LATENT_BOUND, LATENT_BOUND)
+            moved[:settled] = latents[:settled]
+            earlier, latents, settled = moved if quarter else latents, moved, quarter.stop if quarter else settled
+        return whole, hyper
+
+    def _unsteadiness(self, latents: Array, curvature: Array, steps: Array) -> Array:
+        """A factor on each channel's stiffness."""
+        xp, response = self._xp, self._distortion.response(latents, steps) * steps
+        squares = xp.square(response / _stiffness(xp, curvature, steps)).mean(0)
+        return xp.where(squares > UNSTEADY**2, squares, np.float32(1))
+
+    def _settle(self, targets: Array, stiffness: Array, tables: Array) -> tuple[Array, Array]:
+        """Whole symbols, and their levels in steps."""
+        trellis, bits = self._rate.trellis, self._rate.prices.whole_bits
+        symbols = cheapest_paths(trellis, to_host(targets), to_host(stiffness), to_host(tables), bits)
+        return self._xp.asarray(symbols), self._xp.asarray(follow(trellis, symbols) / np.float32(PARTS))
 
     def _correct(self, expected: Forecast, anchors: Array) -> tuple[Array | float, Pullback | None]:
         """Replace the second pass's levels, if there is one, and give the shifts of its means."""
@@ -125,12 +147,14 @@ class Descent:
         return self._xp.sqrt(LEAST_DAMPING**2 + SWING_DAMPING**2 * self._swings)
 
     def _steer(self, error: Array, magnitudes: Array, stiffness: Array) -> None:
-        """The last error will lie between the fractions' and that of rounding them by chance."""
         xp = self._xp
-        fractions = magnitudes - xp.floor(magnitudes)
-        rounded = error + (stiffness * fractions * (1 - fractions)).sum(keepdims=True) / 2
-        excess = (xp.maximum(error, xp.minimum(rounded, self._goal)) / self._goal).clip(0.5, 2)
+        noise = xp.where(magnitudes < 1, ROUNDING_SHARE * magnitudes * (1 - magnitudes), LARGER_NOISE)
+        excess = ((error + (stiffness * noise).sum(keepdims=True) / 2) / self._goal).clip(0.5, 2)
         self._emphasis = (self._emphasis * excess**STEERING).clip(1 / MOST_EMPHASIS, MOST_EMPHASIS)
+
+
+def _stiffness(xp: ModuleType, curvature: Array, steps: Array) -> Array:
+    return xp.maximum(curvature * steps * steps, LEAST_CURVATURE)
 
 
 def _proximal(xp: ModuleType, prices: Prices, rows: Array, targets: Array, reach: Array, firmness: Array) -> Array:
@@ -138,6 +162,7 @@ def _proximal(xp: ModuleType, prices: Prices, rows: Array, targets: Array, reach
     pull = reach * prices.by_magnitude(prices.places(rows, xp.maximum(targets - 0.5, 0)))
     whole = xp.floor(xp.maximum(targets - pull, 0))
     pull = reach * prices.by_magnitude(prices.places(rows, whole))
+    firmness = xp.where(whole > 0, LARGER_FIRMNESS * firmness, firmness)
     return whole + ((targets - whole - pull - firmness / 2) / (1 - firmness)).clip(0, 1)
 
 
@@ -160,7 +185,7 @@ class _HyperSearch:
         self._xp, self.values, self._budget, self._turn = xp, values, budget, 0
         noise = np.random.default_rng(0).logistic(0, HYPER_NOISE, (budget.with_hyper, *values.shape))
         self._noise = xp.asarray(noise.astype(np.float32))
-        self._slopes, self._mean, self._mean_square = (xp.zeros_like(values) for _ in range(3))
+        self._slopes, self._mean_square = xp.zeros_like(values), xp.zeros_like(values)
 
     def softly_rounded(self) -> Array:
         xp, (warm, cold) = self._xp, HYPER_TEMPERATURES
@@ -174,10 +199,9 @@ class _HyperSearch:
         return whole + up
 
     def step(self, gradient: Array) -> None:
-        """`gradient` is for the last result of `softly_rounded`."""
-        pace = self._budget.hyper_pace * (1 - 0.6 * self._turn / self._budget.with_hyper)
+        """`gradient` is for the last result of `softly_rounded`. Momentum only makes files larger here."""
+        pace = self._budget.hyper_pace * (1 - 0.9 * self._turn / self._budget.with_hyper)
         gradient, self._turn = gradient * self._slopes, self._turn + 1
-        self._mean = 0.5 * (self._mean + gradient)
         self._mean_square = 0.99 * self._mean_square + 0.01 * gradient * gradient
-        pace *= math.sqrt(1 - 0.99**self._turn) / (1 - 0.5**self._turn)
-        self.values = (self.values - pace * self._mean / (self._xp.sqrt(self._mean_square) + 1e-6)).clip(-127, 127)
+        pace *= math.sqrt(1 - 0.99**self._turn)
+        self.values = (self.values - pace * gradient / (self._xp.sqrt(self._mean_square) + 1e-6)).clip(-127, 127)

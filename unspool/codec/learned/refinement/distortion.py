@@ -47,6 +47,7 @@ class Distortion:
         blocks = padded.reshape(2, 2 * rows, BLOCK, 2 * columns, -1).transpose(0, 1, 3, 2, 4)
         order = xp.asarray(np.argsort(self._grid.finer().numbers.ravel()))
         self._target, self._counted = blocks.reshape(2, 4 * rows * columns, -1).take(order, 1)
+        self._is_inside_range = abs(self._target) < 0.499
         self._margin_error = 0.0
         if len(margin):
             own = decoded[corner[0] :, corner[1] :][: window.shape[0], : window.shape[1]]
@@ -77,8 +78,19 @@ class Distortion:
         blocks, pullback = self._decode(latents)
         errors = blocks - self._target
         # Going past black or white is free where the image is black or white.
-        errors *= self._counted * ((abs(self._target) < 0.499) | (abs(blocks) < 0.5))
+        errors *= self._counted * (self._is_inside_range | (abs(blocks) < 0.5))
         return self._total(blocks), pullback(errors) * (2 * self._weight)
+
+    def unclipped_shares(self) -> Array:
+        """For each latent, the share of its samples that are neither black nor white, and so show all of its noise."""
+        inside = self._is_inside_range * self._counted
+        return inside[: 4 * self._size].reshape(self._size, -1).mean(1, keepdims=True)
+
+    def response(self, latents: Array, steps: Array) -> Array:
+        """How much the gradient changes, for each step, when all latents move a little in random directions."""
+        signs = self._xp.asarray(np.random.default_rng(0).integers(0, 2, latents.shape, np.int8))
+        move = (signs.astype(np.float32) - 0.5) * steps / 2
+        return 2 * (self.with_gradient(latents + move)[1] - self.with_gradient(latents - move)[1])
 
     def curvature(self, latents: Array) -> Array:
         """The second derivative of the total by one latent, for each channel.
@@ -86,7 +98,7 @@ class Distortion:
         It is the mean square of what random signs in the pixels pull back to.
         """
         xp, (blocks, pullback) = self._xp, self._decode(latents)
-        random, probes = np.random.default_rng(0), max(PROBES, 64 // self._size)
+        random, probes = np.random.default_rng(0), max(PROBES, min(2048 // self._size, 64))
         signs = xp.asarray(random.integers(0, 2, (probes, *blocks.shape), np.int8))
         squares: Array = sum(xp.square(pullback(probe.astype(np.float32) * 2 - 1)) for probe in signs)
         return squares.mean(0) * (2 * self._weight * self._bands / 3 / probes)

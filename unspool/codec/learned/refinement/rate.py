@@ -3,6 +3,7 @@
 For whole numbers these agree with the entropy coder. Between them, in symbols and in tables alike, they interpolate.
 """
 
+import math
 from types import ModuleType
 from typing import NamedTuple
 
@@ -14,19 +15,22 @@ from unspool.codec.learned.entropy.model import (
     CHANNELS_A_GAIN,
     FIXED_POINT_BITS,
     GAIN_BOUND,
+    LARGEST_SKIPPED,
     PROBABILITY_BITS,
     SIGNED_CHANNELS,
     SIGNED_FACTOR,
     Layer,
     Tables,
 )
+from unspool.codec.learned.entropy.trellis import ROUNDING, TRELLIS
 from unspool.codec.learned.refinement.layers import Convolution, Grid, Pullback
 from unspool.codec.learned.refinement.window import Window
 from unspool.common.devices import Array
 
 MAGNITUDES = 512  # Larger ones all cost as much as the last.
 ESCAPE_BITS = 16
-SKIPPED_BITS = 12.0  # What each unit of a symbol is charged in a table that is not coded, and so must be zero.
+SKIPPED_BITS = 12.0  # What each unit of a symbol is charged in a table that is not coded, and so should be zero.
+RULED_OUT = 1e4  # bits, for a small symbol there. Coding its table for it would cost more than it mends.
 
 
 class Prices:
@@ -35,6 +39,8 @@ class Prices:
     def __init__(self, xp: ModuleType, tables: Tables, choices: np.ndarray, skipped: int) -> None:
         self._xp, self._last = xp, len(choices) - 1
         bits = np.stack([_bits(tables, table, skipped) for table in (*choices.tolist(), int(choices[-1]))])
+        self.whole_bits = bits[:-1].copy()  # on the host
+        self.whole_bits[choices < skipped, 1 : math.ceil(LARGEST_SKIPPED)] = RULED_OUT
         self._by_magnitude = xp.asarray(np.diff(bits, axis=1, append=bits[:, -1:]).astype(np.float32).ravel())
         self._by_level = xp.asarray(np.gradient(bits, axis=0).astype(np.float32).ravel())
 
@@ -62,7 +68,7 @@ class Prices:
 
 def _bits(tables: Tables, table: int, skipped: int) -> np.ndarray:
     if table < skipped:
-        return SKIPPED_BITS * np.minimum(np.arange(MAGNITUDES), 2)
+        return SKIPPED_BITS * np.minimum(np.arange(MAGNITUDES), LARGEST_SKIPPED)
     listed = PROBABILITY_BITS - np.log2(tables.entries[tables.starts[table] : tables.starts[table + 1]] >> 16)
     bits = np.full(MAGNITUDES, listed[-1] + ESCAPE_BITS)
     negative = listed[:-1:2][:MAGNITUDES]
@@ -103,6 +109,7 @@ class Rate:
         entropy = checkpoint.entropy
         self._layers = [_FloatLayer(xp, layer, setting) for layer in entropy.layers]
         self.channel_steps = xp.asarray(entropy.steps(*setting, None))
+        self.trellis = TRELLIS if entropy.context else ROUNDING  # With one pass, a tile has no prefix to say so.
         self.prices = Prices(xp, entropy.tables, entropy.latent_tables, checkpoint.skipped_tables)
         self.hyper_prices = Prices(xp, entropy.tables, entropy.hyper_table_ids(*setting), 0)
         self.hyper_rows = self.hyper_prices.rows(xp.asarray(np.arange(entropy.hyper_channels, dtype=np.float32)))
@@ -127,7 +134,7 @@ class Rate:
                 features, grid = features.reshape(4 * len(features), -1), grid.finer()
         everywhere = last.linear(features, grid)
         outputs, gains = everywhere.take(window.in_cells, 0), channels + self._entropy.mean_channels
-        means, steps = xp.zeros((window.size, channels), np.float32), self.channel_steps
+        means, steps = xp.zeros((window.size, channels), np.float32), xp.tile(self.channel_steps, (window.size, 1))
         means[:, channels - gains :] = outputs[:, channels:gains]
         if self._entropy.context:
             steps = self.steps(outputs[:, gains:].clip(-GAIN_BOUND, GAIN_BOUND))

@@ -1,5 +1,6 @@
 """A rectangle of whole tiles that are refined together, and the order of its latents."""
 
+import itertools
 from types import ModuleType
 
 import numpy as np
@@ -10,7 +11,7 @@ from unspool.common.devices import Array
 
 
 class Window:
-    """Its latents are listed pass by pass, so that a pass is a slice. Its cells are listed tile by tile."""
+    """Its latents are listed so that each pass, and its even and odd rows, are slices. Cells go tile by tile."""
 
     def __init__(self, xp: ModuleType, rows: slice, columns: slice, tile: int, passes: int) -> None:
         self.rows, self.columns = rows, columns
@@ -19,7 +20,9 @@ class Window:
         down, across = np.indices(self.shape)
         parities = (down + across) % passes
         self.anchors = self.size - int(parities.sum())
-        self.numbers = _ranks(parities)
+        quarters = 2 * parities + down % 2 if passes > 1 else 2 * (across % 2) + down % 2
+        self.numbers, ends = _ranks(quarters), np.bincount(quarters.ravel(), minlength=4).cumsum().tolist()
+        self.quarters = [slice(start, end) for start, end in itertools.pairwise([0, *ends]) if end > start]
         order = np.argsort(self.numbers.ravel())
         self.tiles = {  # each one's shape, by its corner in the plane
             (rows.start + top, columns.start + left): (min(tile, height - top), min(tile, width - left))

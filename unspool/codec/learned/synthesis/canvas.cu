@@ -3,7 +3,8 @@
 // Dequantize into a sheet that starts as zeros. A thread takes eight channels of every (blockDim.y)th latent.
 extern "C" __global__ void gather(const Tile* __restrict__ tiles, const Piece* __restrict__ pieces,
                                   const uint4* __restrict__ symbols, int mean_channels, const f16* __restrict__ means,
-                                  const f16* __restrict__ gains, const float* __restrict__ channel_steps,
+                                  const f16* __restrict__ gains, const u8* __restrict__ on_trellis,
+                                  const float* __restrict__ channel_steps,
                                   const float* __restrict__ vision_marks, int sheet_top, int sheet_rows, int sheet_columns,
                                   uint4* __restrict__ latents, f16* __restrict__ inside) {
   const Piece& piece = pieces[blockIdx.y];
@@ -23,11 +24,12 @@ extern "C" __global__ void gather(const Tile* __restrict__ tiles, const Piece* _
     for (; column >= columns; column -= columns) row += gridDim.x;
     if (row >= end_row) return;
     const int plane_row = piece.top + row;
-    const Tile& tile = tiles[plane_row / side * piece.tiles_across + (left + column) / side];
+    const int number = plane_row / side * piece.tiles_across + (left + column) / side;
+    const Tile& tile = tiles[number];
     const i64 latent = tile.first_latent + plane_row % side * tile.columns + (left + column) % side;
     const i64 place = mean_place(latent, 8 * octet, 8 * octets, mean_channels);
     const uint4 symbol = symbols[latent * octets + octet], mean = place < 0 ? make_uint4(0, 0, 0, 0) : *(const uint4*)(means + place);
-    const float gain = exp2f(log_gain(gains, latent, 8 * octet));
+    const float gain = exp2f(log_gain(gains, latent, 8 * octet)) * (on_trellis && on_trellis[piece.first_tile + number] ? 1.0f / PARTS : 1.0f);
     auto pair = [&](u32 symbol_pair, u32 mean_pair, int n) {
       return bounded_f16((short)symbol_pair * gain * steps[n] + widen(mean_pair) + marks[n]) |
              bounded_f16((short)(symbol_pair >> 16) * gain * steps[n + 1] + widen(mean_pair >> 16) + marks[n + 1]) << 16;

@@ -6,6 +6,7 @@ from unspool.codec.format.bitstream import LATENT_PIXELS
 from unspool.codec.learned.backend import Symbols
 from unspool.codec.learned.checkpoint import Checkpoint
 from unspool.codec.learned.entropy.model import LATENT_BOUND
+from unspool.codec.learned.entropy.trellis import PARTS
 from unspool.codec.learned.planning.canvas import Sheet
 from unspool.codec.learned.planning.plan import Piece, Plan, Tile
 from unspool.common.jit import jit
@@ -22,9 +23,11 @@ class CpuSheets:
             rows = range(max(piece.canvas_top, sheet.top), min(piece.canvas_top + piece.rows, sheet.top + sheet.rows))
             if not rows:
                 continue
-            places = _latent_places(plan, piece, np.array(rows) - piece.canvas_top)
+            numbers, places = _latent_places(plan, piece, np.array(rows) - piece.canvas_top)
             tile = Tile._make(plan.tiles.table[piece.first_tile])
             steps = entropy.steps(tile.step, tile.tune, None if symbols.gains is None else symbols.gains[places])
+            if symbols.on_trellis is not None:
+                steps[symbols.on_trellis[numbers]] /= PARTS
             target = np.s_[0, rows[0] - sheet.top : rows.stop - sheet.top, piece.canvas_left :]
             values = symbols.values[places] * steps + entropy.vision_marks * np.float32(tile.tune)
             values[..., -entropy.mean_channels :] += symbols.means[places]
@@ -38,13 +41,13 @@ class CpuSheets:
             _write_pixels(values, piece, sheet, output.view(f"u{piece.sample_bytes}"))
 
 
-def _latent_places(plan: Plan, piece: Piece, rows: np.ndarray) -> np.ndarray:
-    """Where the latents in these rows of a piece are in the buffers of decoded tiles."""
+def _latent_places(plan: Plan, piece: Piece, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For the latents in these rows of a piece: their tiles, and where they are in the buffers of decoded tiles."""
     tile_row, row = np.divmod(piece.top + rows[:, None], piece.tile_side)
     tile_column, column = np.divmod(piece.left + np.arange(piece.columns), piece.tile_side)
     numbers = piece.first_tile + tile_row * piece.tiles_across + tile_column
     tiles = Tile._make(plan.tiles.table.T)
-    return tiles.first_latent[numbers] + row * tiles.columns[numbers] + column  # type: ignore[index]
+    return numbers, tiles.first_latent[numbers] + row * tiles.columns[numbers] + column  # type: ignore[index]
 
 
 @jit

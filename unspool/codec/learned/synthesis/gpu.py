@@ -94,8 +94,8 @@ class GpuSheets:
                     stream.wait_event(decoded)
                 launch(
                     "gather", _grid(sheet, count), (channels // 8, 4096 // channels), uploaded(plan).tiles, pieces,
-                    symbols.values, symbols.means.shape[1], symbols.means, or_null(symbols.gains), *self._dequantizing,
-                    sheet.top, sheet.rows, sheet.columns, *inputs,
+                    symbols.values, symbols.means.shape[1], symbols.means, or_null(symbols.gains),
+                    or_null(symbols.on_trellis), *self._dequantizing, sheet.top, sheet.rows, sheet.columns, *inputs,
                 )  # fmt: skip
 
     def synthesize(self, latents: cupy.ndarray, inside: cupy.ndarray) -> cupy.ndarray:
