@@ -31,7 +31,7 @@ def cheapest_paths(
                 for state in range(parity * half, (parity + 1) * half):
                     even, odd = earlier[sources[0, state]] + even_cost, earlier[sources[1, state]] + odd_cost
                     totals[state], was_odd[channel, state] = min(even, odd), odd < even
-        state = totals.argmin()
+        state = int(totals.argmin())
         for channel in range(channels - 1, -1, -1):
             parity = int(was_odd[channel, state])
             state = sources[parity, state]

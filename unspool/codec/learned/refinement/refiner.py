@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from unspool.codec.format.bitstream import LATENT_PIXELS, STEP_OCTAVE
-from unspool.codec.learned.backend import Backend, Prediction, Quantized, Setting, check_finite
+from unspool.codec.learned.backend import Backend, Corner, Prediction, Quantized, Setting, check_finite
 from unspool.codec.learned.checkpoint import Checkpoint
 from unspool.codec.learned.entropy.model import LATENT_BOUND
 from unspool.codec.learned.entropy.trellis import PARTS, TRELLIS, follow, marked_as_on_trellis
@@ -34,7 +34,7 @@ class Plane(NamedTuple):
     samples: Array  # H,W,1 or H,W,3
     ranges: np.ndarray  # each band's (low, high)
     latents: Array  # float16 [rows, columns, channels]
-    cells: dict[tuple[int, int], Array]  # each tile's hyper-latents, by the row and column of its first latent
+    cells: dict[Corner, Array]  # each tile's hyper-latents
     tile: int  # in latents
     lanes: int
 
@@ -55,7 +55,8 @@ class Refiner:
 
     def encode(self, plane: Plane, effort: int) -> list[bytes]:
         """The plane's tiles: the search's where they are smaller for their error, and otherwise those of effort 1."""
-        decoded, tiles = self._xp.empty_like(plane.latents), {}
+        decoded = self._xp.empty_like(plane.latents)
+        tiles: dict[Corner, bytes] = {}
 
         def keep(window: Window, coded: _Coded) -> None:
             window.write(decoded, coded.latents)
