@@ -144,6 +144,21 @@ def test_random_resized_crop_takes_the_chosen_box(kind, tmp_path, device, codec,
     assert "WARNING" not in "".join(capfd.readouterr())  # which nvImageCodec prints when it falls back to the CPU
 
 
+def test_jpegs_of_every_sampling_are_cropped_from_pillow_s_pixels(tmp_path, device, capfd):
+    stripes = np.where(np.indices((90, 120, 3)).sum(0) // 3 % 2, 200, 60).astype(np.uint8)
+    kinds = [{"subsampling": subsampling, "progressive": late} for late in (False, True) for subsampling in (0, 2, 1)]
+    files = [datasets.as_file(np.roll(stripes, n, 1), "JPEG", quality=95, **kind) for n, kind in enumerate(kinds)]
+    files += [datasets.as_file(stripes[..., 0], "JPEG"), datasets.as_file(stripes)]
+    transform = v1.RandomResizedCrop(96)
+    decoded = [datasets.as_file(np.array(Image.open(io.BytesIO(file)).convert("RGB"))) for file in files]
+    found, expected = (
+        load(datasets.write_images(tmp_path / name, images), transform, device).float()
+        for name, images in (("a.tar", files), ("b.tar", decoded))
+    )
+    assert (found - expected).abs().mean((1, 2, 3)).max() < 1
+    assert "WARNING" not in "".join(capfd.readouterr())
+
+
 @pytest.mark.parametrize("size", [(375, 500), (60, 600)])
 def test_random_boxes_are_distributed_as_torchvisions(size):
     count, scale, ratio = 1500, (0.08, 1), (3 / 4, 4 / 3)

@@ -41,6 +41,7 @@ class FileGroup(Group):
     data: np.ndarray  # the files, end to end
     ends: list[int]
     regions: np.ndarray | None  # what to keep of each
+    needs_no_smoothing: np.ndarray  # which are JPEGs whose chroma is not subsampled
 
     def files(self) -> list[np.ndarray]:
         return [self.data[start:end] for start, end in zip([0, *self.ends], self.ends, strict=False)]
@@ -173,7 +174,8 @@ class Preparer:
             return PixelGroup(rows, [np.require(part, requirements=["C", "W"]) for part in parts])
         files = list(map(_as_file, images))
         data, ends = np.frombuffer(bytearray().join(files), np.uint8), np.cumsum(list(map(len, files))).tolist()
-        return FileGroup(rows, data, ends, None if regions is None else regions[rows])
+        needs_no_smoothing = np.array([image.kind == "jpeg" for image in images])
+        return FileGroup(rows, data, ends, None if regions is None else regions[rows], needs_no_smoothing)
 
 
 def _is_rgb8(image: Screened) -> bool:
