@@ -34,9 +34,10 @@ def saving(codec, image, effort, peak=255):
 
 
 def test_more_effort_saves_more_at_about_the_same_psnr(codec):
-    (some, first_change), (more, second_change) = (saving(codec, photograph(128, 144), effort) for effort in (2, 3))
-    assert 0.025 < some < more
-    assert max(abs(first_change), abs(second_change)) < 0.4
+    found = np.array([[saving(codec, photograph(128, 144, seed), effort) for effort in (2, 3)] for seed in range(3)])
+    some, more = found[..., 0].mean(0)
+    assert 0.05 < some < more
+    assert abs(found[..., 1]).max() < 0.4
 
 
 def test_text_gets_smaller_rather_than_sharper(codec):
