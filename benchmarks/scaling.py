@@ -72,8 +72,9 @@ def video_cases(frames: int, count: int, device: str, folder: Path) -> Iterator[
     join_clips(clips, -(-frames // FPS), "mp4", path)
 
     def ends_with(clip: int, index: int) -> Callable[[Any], bool]:
-        [expected] = read_frames([clips[clip % 4]], [[index]], device=device)
-        return lambda batch: bool((batch[-1][-1] == expected[0]).all())
+        # On the GPU it would pin a block of the pool, whose reuse would not count as added memory.
+        expected = to_host(read_frames([clips[clip % 4]], [[index]], device=device)[0][0])
+        return lambda batch: np.array_equal(to_host(batch[-1][-1]), expected)
 
     read = functools.partial(read_frames, [path], [range(frames)], device=device)
     yield Case("read_frames, frames", frames, read, ends_with(*divmod(frames - 1, FPS)))
