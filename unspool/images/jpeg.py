@@ -27,18 +27,12 @@ class Segment(NamedTuple):
     start: int
 
 
-class PlainJpeg(NamedTuple):
-    height: int
-    width: int
-    is_subsampled: bool  # Its chroma is, and so must be smoothed.
-
-
 def read_jpeg_header(data: np.ndarray) -> PhotoHeader:
     return _header(data.data, _head(data.data))
 
 
-def describe_plain_jpeg(data: bytes) -> PlainJpeg | None:
-    """None unless it is a complete, upright, 8-bit, gray or YCbCr JPEG, about which all decoders agree."""
+def plain_jpeg_size(data: bytes) -> tuple[int, int] | None:
+    """Height and width of a complete, upright, 8-bit, gray or YCbCr JPEG, about which all decoders agree."""
     if not (data.startswith(b"\xff\xd8\xff") and data.endswith(b"\xff\xd9")):
         return None
     try:
@@ -50,8 +44,7 @@ def describe_plain_jpeg(data: bytes) -> PlainJpeg | None:
     is_rgb = any(marker == ADOBE and body[:5] == b"Adobe" and body[11:12] == b"\0" for marker, body, _ in head)
     bits, components = frames[0][0], frames[0][5]
     is_plain = len(frames) == 1 and bits == 8 and (components == 1 or (components == 3 and is_jfif and not is_rgb))
-    is_subsampled = len(set(frames[0][7::3])) > 1
-    return PlainJpeg(header.height, header.width, is_subsampled) if is_plain and header.orientation() == 1 else None
+    return (header.height, header.width) if is_plain and header.orientation() == 1 else None
 
 
 def _head(data: memoryview) -> list[Segment]:

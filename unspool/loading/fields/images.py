@@ -1,7 +1,7 @@
 """Checking an image before DALI sees it, because one failure there ends the whole pipeline."""
 
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -11,14 +11,13 @@ from unspool.common.band_meaning import BandMeaning
 from unspool.common.errors import InputError
 from unspool.common.limits import check_limit
 from unspool.images import Picture, read_picture
-from unspool.images.jpeg import describe_plain_jpeg
+from unspool.images.jpeg import plain_jpeg_size
 from unspool.loading.data.catalog import Location
 from unspool.loading.data.samples import DatasetError
 from unspool.loading.fields.values import is_npy, read_npy
 from unspool.tiff import SeveralPagesError
 
 ONE_PAGE_EACH = "A sample is one image, so save each page as a file of its own."
-Kind: TypeAlias = Literal["nic", "jpeg", "subsampled jpeg", "pixels"]
 
 
 class PixelType(NamedTuple):
@@ -34,7 +33,7 @@ RGB8 = PixelType(3, np.dtype(np.uint8))
 
 @dataclass(slots=True)
 class Screened:
-    kind: Kind
+    kind: Literal["nic", "jpeg", "pixels"]
     content: Any  # the file's bytes, or an H,W,C array for "pixels"
     height: int
     width: int
@@ -65,10 +64,9 @@ class Screen:
             header = self.verify(image, name)
             pixel_type = PixelType(header.bands, np.dtype(header.dtype))
             return Screened("nic", image, header.height, header.width, pixel_type, header.meaning)
-        if isinstance(image, bytes) and not decode_jpeg and (jpeg := describe_plain_jpeg(image)):
-            check_limit("pixels", jpeg.height * jpeg.width, name)
-            kind: Kind = "subsampled jpeg" if jpeg.is_subsampled else "jpeg"
-            return Screened(kind, image, jpeg.height, jpeg.width, RGB8, _PLAIN_RGB)
+        if isinstance(image, bytes) and not decode_jpeg and (size := plain_jpeg_size(image)):
+            check_limit("pixels", size[0] * size[1], name)
+            return Screened("jpeg", image, *size, RGB8, _PLAIN_RGB)
         picture = read_stored(image, name)
         height, width, bands = picture.pixels.shape
         return Screened(

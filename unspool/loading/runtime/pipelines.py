@@ -20,8 +20,8 @@ from unspool.common.errors import InputError
 from unspool.images import to_rgb8
 from unspool.loading.data.catalog import Location
 from unspool.loading.fields.shared_codec import shared_codec
+from unspool.loading.order.batches import Refused
 from unspool.loading.runtime.cuda_streams import side_stream
-from unspool.loading.runtime.file_decoders import WHOLE, DecoderError, SharedDecoders, decode_files, decoder_errors
 from unspool.loading.runtime.fused_resize import FusedResize, areas_in
 from unspool.loading.runtime.preparation import (
     FileGroup,
@@ -37,8 +37,17 @@ from unspool.loading.transforms.operations import DaliOperation, TensorOperation
 from unspool.loading.transforms.views import Decisions, View
 
 DALI_THREADS = 8
+HARDWARE_DECODER_LOAD = 0.65  # The hardware is slow at smoothing chroma as Pillow does, so the CPU helps more.
 Images: TypeAlias = torch.Tensor | list[torch.Tensor]  # N,C,H,W, or a C,H,W for each where their sizes differ
 _Segments: TypeAlias = tuple[tuple[int, tuple[int, ...]], ...]  # a pipeline's outputs: a view, and its operations
+
+
+class DecoderError(RuntimeError):
+    """Files that passed their checks could not be decoded. `refused` has the codec's failed calls."""
+
+    def __init__(self, message: str, refused: Refused) -> None:
+        super().__init__(message)
+        self.refused = refused
 
 
 class Pipelines:
@@ -56,8 +65,6 @@ class Pipelines:
         self._codec: StagedCodec | None = None
         self._built: dict[tuple[int, bool, _Segments], Pipeline] = {}
         self._lock = threading.Lock()
-        self._decoders = SharedDecoders(batch_size, gpu or 0, self._lock)
-        self.shares_decoders = False  # whether a batch has gone through them
         self._codec_turn = threading.Lock()  # Two batches in the codec at once would double its memory.
 
     def run(self, batch: PreparedBatch) -> list[Images]:
@@ -86,10 +93,12 @@ class Pipelines:
                     del images
                 continue
             assert isinstance(group, FileGroup)
-            areas, decoded = self._decoders.crops(group, sizes)
+            (decoded,) = self._outputs((), group.files(), {}, are_files=True)
+            if not np.array_equal(np.array(decoded.shape())[:, :2], sizes):
+                raise DecoderError("A file is not of the size that its header states.", {})
+            addresses = [decoded[row].data_ptr() for row in range(len(decoded))]
+            areas = areas_in(addresses, sizes, decisions.parameters[0]["start"][group.rows], crops)
             fused.fill(result, fused.table(areas, decisions, group.rows))
-            self.shares_decoders = True
-            del decoded
         return result
 
     def _run_group(self, group: Group, decisions: list[Decisions]) -> list[Images]:
@@ -131,7 +140,7 @@ class Pipelines:
     def _outputs(
         self, segments: _Segments, images: list[Array], inputs: dict[str, np.ndarray], *, are_files: bool
     ) -> tuple[Any, ...]:
-        """DALI reads `images` in place, so they are held until it has finished."""
+        """With no segments, the whole images. DALI reads `images` in place, so they are held until it has finished."""
         key = threading.get_ident(), are_files, segments
         # Taken out while it runs, because a pipeline that has failed cannot be used again.
         pipeline = self._built.pop(key, None) or self._build(segments, are_files)
@@ -143,8 +152,12 @@ class Pipelines:
             capsules = [to_dlpack(image) if are_tensors else image.__dlpack__(stream=-1) for image in images]
             stream = array_module("gpu").cuda.get_current_stream()
             pipeline.feed_input("images", capsules, "HWC", cuda_stream=stream.ptr, use_copy_kernel=True)
-        with decoder_errors():
+        try:
             outputs = pipeline.run(**inputs)
+        except RuntimeError as error:
+            if are_files and "decoders." in str(error):  # DALI has no error types; a test fails if this text changes
+                raise DecoderError(str(error), {}) from error
+            raise
         self._built[key] = pipeline
         return outputs
 
@@ -172,10 +185,11 @@ class Pipelines:
         )
         with self._lock, pipeline:
             if are_files:
-                decoded = decode_files(WHOLE, on_gpu=self._gpu is not None, cropped=self._cropped)
+                files = fn.external_source(name="images", no_copy=True)
+                decoded = self._decode_files(files, cropped=self._cropped and bool(segments))
             else:
                 decoded = fn.external_source(name="images", device=self._device, layout="HWC")
-            pipeline.set_outputs(*[self._apply(decoded, view, numbers) for view, numbers in segments])
+            pipeline.set_outputs(*[self._apply(decoded, view, numbers) for view, numbers in segments] or [decoded])
         pipeline.build()
         return pipeline
 
@@ -191,6 +205,19 @@ class Pipelines:
         return (
             images if operations and getattr(operations[-1], "is_last", False) else fn.transpose(images, perm=(2, 0, 1))
         )
+
+    def _decode_files(self, files: DataNode, *, cropped: bool) -> DataNode:
+        options: dict[str, Any] = {"adjust_orientation": False, "jpeg_fancy_upsampling": True}
+        if self._device == "gpu":
+            options |= {"device": "mixed", "hw_decoder_load": HARDWARE_DECODER_LOAD, "affine": False}
+        if not cropped:
+            return fn.decoders.image(files, **options)
+        start, shape = fn.external_source(name="start"), fn.external_source(name="shape")
+        if self._device == "gpu":
+            # nvJPEG before 13.2 cannot smooth chroma in a region as Pillow does. Asked for both, nvImageCodec prints a
+            # warning for each file and decodes it on the CPU.
+            return fn.slice(fn.decoders.image(files, **options), start=start, shape=shape, axes=(0, 1))
+        return fn.decoders.image_slice(files, start, shape, axis_names="HW", **options)
 
 
 def _parameter(view: int, number: int, name: str) -> DataNode:

@@ -41,7 +41,6 @@ class FileGroup(Group):
     data: np.ndarray  # the files, end to end
     ends: list[int]
     regions: np.ndarray | None  # what to keep of each
-    needs_no_smoothing: np.ndarray  # which are JPEGs whose chroma is not subsampled
 
     def files(self) -> list[np.ndarray]:
         return [self.data[start:end] for start, end in zip([0, *self.ends], self.ends, strict=False)]
@@ -174,8 +173,7 @@ class Preparer:
             return PixelGroup(rows, [np.require(part, requirements=["C", "W"]) for part in parts])
         files = list(map(_as_file, images))
         data, ends = np.frombuffer(bytearray().join(files), np.uint8), np.cumsum(list(map(len, files))).tolist()
-        needs_no_smoothing = np.array([image.kind == "jpeg" for image in images])
-        return FileGroup(rows, data, ends, None if regions is None else regions[rows], needs_no_smoothing)
+        return FileGroup(rows, data, ends, None if regions is None else regions[rows])
 
 
 def _is_rgb8(image: Screened) -> bool:

@@ -17,13 +17,11 @@ from unspool.loading.fields.selection import Selection
 from unspool.loading.order.batches import Refused
 from unspool.loading.order.epochs import Epoch
 from unspool.loading.order.global_seeds import restored_afterwards
-from unspool.loading.runtime.file_decoders import DecoderError
-from unspool.loading.runtime.pipelines import Images, Pipelines
+from unspool.loading.runtime.pipelines import DecoderError, Images, Pipelines
 from unspool.loading.runtime.preparation import PreparedBatch, Preparer
 from unspool.loading.runtime.workers import Workers
 
 _GPU_THREADS = 2  # batches being decoded at once
-_SHARING_THREADS = 3  # Shared decoders take batches in turns, and one more thread costs them no memory.
 
 
 class Finished(NamedTuple):
@@ -45,12 +43,11 @@ class Producer:
         self._workers, self._worker_count = Workers(preparer, worker_count), worker_count
         self._batches_ahead = _GPU_THREADS if device.type == "cuda" else 1
         self._threads = ThreadPoolExecutor(self._batches_ahead, "unspool-decoder")
-        self._sharing_threads = ThreadPoolExecutor(_SHARING_THREADS, "unspool-decoder")
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def run(self, epoch: Epoch, numbers: range) -> Generator[Finished, None, None]:
         read = ahead(numbers, lambda number: self._workers.submit("prepare", epoch, number), 2 * self._worker_count)
-        made = ahead(read, lambda started: self._start(epoch, *started), self._batches_ahead)
+        made = ahead(read, lambda started: self._threads.submit(self._make, epoch, *started), self._batches_ahead)
         with closing(read), closing(made):
             for _, future in made:
                 batch = future.result()
@@ -60,10 +57,6 @@ class Producer:
                     for tensor in _tensors(batch.views):
                         tensor.record_stream(stream)
                 yield batch
-
-    def _start(self, epoch: Epoch, number: int, prepared: Future[PreparedBatch]) -> Future[Finished | _OnDevice]:
-        threads = self._sharing_threads if self._pipelines.shares_decoders else self._threads
-        return threads.submit(self._make, epoch, number, prepared)
 
     def _make(self, epoch: Epoch, number: int, prepared: Future[PreparedBatch]) -> Finished | _OnDevice:
         decoded = self._decode_readable(epoch, number, prepared)
@@ -129,8 +122,7 @@ class Producer:
 
     def close(self) -> None:
         self._workers.close()
-        for threads in (self._threads, self._sharing_threads):
-            threads.shutdown(cancel_futures=True)
+        self._threads.shutdown(cancel_futures=True)
 
 
 def _tensors(value: Any) -> Iterator[torch.Tensor]:
