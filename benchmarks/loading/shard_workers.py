@@ -56,7 +56,9 @@ def samples_per_second(folder: Path, workers: int) -> float:
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         write_shards(Path(folder))
-        rates = {workers: samples_per_second(Path(folder), workers) for workers in (1, 4)}
+        rates = {
+            workers: measure.spread([samples_per_second(Path(folder), workers) for _ in range(3)]) for workers in (1, 4)
+        }
     print(f"Samples a second, by workers: {rates}")
     measure.save("shard-workers", {"samples_per_second": rates})
 

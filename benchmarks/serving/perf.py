@@ -12,6 +12,7 @@ import csv
 import functools
 import itertools
 import json
+import re
 import subprocess
 import sys
 import tempfile
@@ -24,7 +25,7 @@ import tritonclient.grpc
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from benchmarks.inputs import deep_tiff, photograph
-from benchmarks.measure import RESULTS, save, seconds
+from benchmarks.measure import RESULTS, save, seconds, spread
 from benchmarks.serving.analyzer import Analyzer, require
 from benchmarks.serving.calls import infer, rows
 from benchmarks.video.frames import make_clip
@@ -89,7 +90,9 @@ def analyze(command: list[str], environment: dict[str, str], folder: Path) -> di
         return {"error": (run.stdout + run.stderr)[-400:]}
     (row,) = csv.DictReader(report.read_text().splitlines())
     latencies = {f"{rank}_ms": int(row[f"{rank} latency"]) / 1000 for rank in ("p50", "p90", "p99")}
-    return {"per_second": float(row["Inferences/Second"])} | latencies
+    # Its report merges the windows that it measured, whose own rates are only printed.
+    windows = [float(rate) for rate in re.findall(r"Pass \[\d+\] throughput: (\S+)", run.stdout)]
+    return {"per_second": float(row["Inferences/Second"]), "windows_per_second": spread(windows)} | latencies
 
 
 def sweep(
@@ -106,7 +109,7 @@ def sweep(
         call = functools.partial(infer, triton, model, inputs)
         output_bytes = max(array.nbytes for array in call().values())
         latency = min(seconds(call, runs=4, warmup=0))  # Each instance's first request is slow, and there may be four.
-        common = [program, *data_options(inputs, Path(scratch)), "--stability-percentage=999"]
+        common = [program, "-v", *data_options(inputs, Path(scratch)), "--stability-percentage=999"]
         for transport, concurrency in loads:
             window = round(1000 * max(duration / 3, latency * (concurrency + 0.5)))  # It takes three.
             load = [f"--concurrency-range={concurrency}", f"--measurement-interval={window}"]
@@ -128,13 +131,16 @@ def draw(points: list[dict], title: str, path: Path) -> None:
         axes = figure.add_subplot(-(-len(models) // 3), min(3, len(models)), place)
         for transport in TRANSPORTS:
             line = [p for p in points if (p["model"], p["transport"]) == (model, transport) and "error" not in p]
-            axes.plot([p["per_second"] for p in line], [p["p50_ms"] for p in line], "o-", label=transport)
+            latencies = [p["p50_ms"] for p in line]
+            (drawn,) = axes.plot([p["per_second"] for p in line], latencies, "o-", label=transport)
+            low, high = ([p["windows_per_second"][quartile] for p in line] for quartile in ("q1", "q3"))
+            axes.hlines(latencies, low, high, drawn.get_color(), linewidth=1)
             for point in line:
                 spot = point["per_second"], point["p50_ms"]
                 axes.annotate(point["concurrency"], spot, (4, -4), textcoords="offset points", fontsize=7)
         axes.set(title=model, xlabel="requests a second", ylabel="median latency, ms", xlim=(0, None), ylim=(0, None))
     figure.axes[0].legend()
-    figure.suptitle(f"{title}; points are labelled with their concurrency")
+    figure.suptitle(f"{title}; labels give the concurrency, and bars the rate's quartiles")
     figure.savefig(path, dpi=110)
 
 
