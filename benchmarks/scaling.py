@@ -72,7 +72,6 @@ def video_cases(frames: int, count: int, device: str, folder: Path) -> Iterator[
     join_clips(clips, -(-frames // FPS), "mp4", path)
 
     def ends_with(clip: int, index: int) -> Callable[[Any], bool]:
-        # On the GPU it would pin a block of the pool, whose reuse would not count as added memory.
         expected = to_host(read_frames([clips[clip % 4]], [[index]], device=device)[0][0])
         return lambda batch: np.array_equal(to_host(batch[-1][-1]), expected)
 
@@ -97,7 +96,9 @@ def added_memory(work: Callable[[], Any], device: str) -> tuple[Any, dict[str, i
     gc.collect()
     trim_heap()
     if device == "gpu":
-        array_module("gpu").get_default_memory_pool().free_all_blocks()
+        # A used pool keeps blocks that are partly in use, and reusing those would not count as added memory.
+        cuda = array_module("gpu").cuda
+        cuda.set_allocator(cuda.MemoryPool().malloc)
     with sampling(lambda: megabytes(device), 0.005) as used:
         result = work()
         used.append(megabytes(device))
