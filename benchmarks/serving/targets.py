@@ -152,7 +152,7 @@ def main() -> None:
     parser.add_argument("--size", type=int, nargs=2, default=(5000, 10000), metavar=("HEIGHT", "WIDTH"))
     parser.add_argument("--side", type=int, default=224, help="of the classifier's images")
     parser.add_argument("--batch", type=int, default=256, help="a multiple of 4")
-    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--runs", type=int, default=11)
     parser.add_argument("--only", nargs=2, help=argparse.SUPPRESS)
     parser.add_argument("--repository", help=argparse.SUPPRESS)
     args = parser.parse_args()

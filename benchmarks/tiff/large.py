@@ -161,7 +161,8 @@ def measure_case(
     del result, images
     # A pipeline that prefetches answers in bursts, so it is timed on what it sustains.
     calls = PREFETCHED_CALLS if "prefetching" in reader else 1
-    times = np.reshape(seconds(work, runs=runs * calls, warmup=0), (runs, calls)).mean(1).tolist() or [first]
+    warmup = 2 * calls if runs else 0  # A pool goes on growing after the first call.
+    times = np.reshape(seconds(work, runs=runs * calls, warmup=warmup), (runs, calls)).mean(1).tolist() or [first]
     peak = max(peak, gauge())  # GPU pools keep whatever the later calls added
     if device == "gpu" and peak < result_bytes:
         raise ValueError("the peak is below the result's size, so NVML's first GPU is not the one in use")
@@ -202,11 +203,11 @@ def jobs() -> list[tuple[str, str, list[tuple[str, str]], int]]:
     float32 = [("float32", layout) for layout in LAYOUTS]
     both = [(variant, layout) for layout in LAYOUTS for variant in ("float32", "float16")]
     listed = [
-        (device, "stock dynamic", [case for case in float32 if case[1] != "one strip"], 2),
+        (device, "stock dynamic", [case for case in float32 if case[1] != "one strip"], 5),
         (device, "stock fused", [case for case in float32 if case[1] != "one strip"], 5),
-        (device, "stock fused, prefetching", [case for case in float32 if case[1] != "one strip"], 3),
+        (device, "stock fused, prefetching", [case for case in float32 if case[1] != "one strip"], 5),
         (device, "unspool", [*both, ("float32 from paths", "uncompressed")], 5),
-        (device, "stock legacy", float32[:1], 1),
+        (device, "stock legacy", float32[:1], 3),
     ]
     return [*listed, ("cpu", "unspool", float32[1::2], 0)] if device == "gpu" else listed
 
