@@ -92,12 +92,12 @@ class Pipelines:
                     fused.fill(result, fused.table(areas, decisions, group.rows))
                     del images
                 continue
-            assert isinstance(group, FileGroup)
+            assert isinstance(group, FileGroup) and group.regions is not None
             (decoded,) = self._outputs((), group.files(), {}, are_files=True)
             if not np.array_equal(np.array(decoded.shape())[:, :2], sizes):
                 raise DecoderError("A file is not of the size that its header states.", {})
             addresses = [decoded[row].data_ptr() for row in range(len(decoded))]
-            areas = areas_in(addresses, sizes, decisions.parameters[0]["start"][group.rows], crops)
+            areas = areas_in(addresses, sizes, group.regions[:, :2], crops)
             fused.fill(result, fused.table(areas, decisions, group.rows))
         return result
 

@@ -49,10 +49,15 @@ class PlanOnGpu(NamedTuple):
     check: Callable[[], None]  # of the coded bytes. Only `GpuBackend.decode` is given unchecked ones, and calls it.
 
 
+def upload_offsets(plan: Plan) -> list[int]:
+    """Where the tiles' table, the pieces' table and the coded bytes start in an upload, and where it ends."""
+    return list(itertools.accumulate([plan.tiles.table.nbytes, plan.pieces.nbytes, plan.tiles.size], initial=0))
+
+
 def upload(plan: Plan, target: cupy.cuda.MemoryPointer | None = None) -> None:
     """Send the plan's tables and coded bytes in one transfer."""
     tables = [table.data.cast("B") for table in (plan.tiles.table, plan.pieces)]
-    *starts, size = itertools.accumulate([*map(len, tables), plan.tiles.size], initial=0)
+    *starts, size = upload_offsets(plan)
     pinned = cupy.cuda.alloc_pinned_memory(size)
     on_gpu = cupy.cuda.alloc(size + READ_PAST) if target is None else target
     room = np.frombuffer(pinned, np.uint8, size)

@@ -9,7 +9,7 @@ import cupy
 import numpy as np
 
 from unspool.codec.learned.backend import Symbols
-from unspool.codec.learned.entropy.gpu import READ_PAST, GpuEntropyCoder, upload
+from unspool.codec.learned.entropy.gpu import READ_PAST, GpuEntropyCoder, upload, upload_offsets
 from unspool.codec.learned.planning.plan import Plan
 from unspool.codec.learned.transfers import mapped
 from unspool.common.kernels import Launch, deferred_launches
@@ -54,7 +54,7 @@ class Replays:
 
     def decode_tiles(self, coder: GpuEntropyCoder, plan: Plan) -> Symbols:
         tiles = plan.tiles
-        if tiles.latents > MOST_LATENTS or tiles.table.nbytes + plan.pieces.nbytes + tiles.size > MOST_BYTES:
+        if tiles.latents > MOST_LATENTS or upload_offsets(plan)[-1] > MOST_BYTES:
             return coder.decode_tiles(plan)
         size = len(tiles), tiles.cells, tiles.latents, len(plan.pieces)
         if size not in self._recordings:
