@@ -202,10 +202,11 @@ def jobs() -> list[tuple[str, str, list[tuple[str, str]], int]]:
     device = "gpu" if gpu_count() else "cpu"
     float32 = [("float32", layout) for layout in LAYOUTS]
     both = [(variant, layout) for layout in LAYOUTS for variant in ("float32", "float16")]
+    compared = [case for case in float32 if case[1] != "one strip"]
     listed = [
-        (device, "stock dynamic", [case for case in float32 if case[1] != "one strip"], 5),
-        (device, "stock fused", [case for case in float32 if case[1] != "one strip"], 5),
-        (device, "stock fused, prefetching", [case for case in float32 if case[1] != "one strip"], 5),
+        (device, "stock dynamic", compared, 5),
+        (device, "stock fused", compared, 5),
+        (device, "stock fused, prefetching", compared, 5),
         (device, "unspool", [*both, ("float32 from paths", "uncompressed")], 5),
         (device, "stock legacy", float32[:1], 3),
     ]
